@@ -103,9 +103,8 @@ class Reads:
     def status(self) -> pd.DataFrame:
         """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
         # The row of a made-up table names the columns, so that a vault with no table has them too.
-        (blank,) = status_rows(
-            self._store, [TableInfo(id="-", name="-", author="", operation="", created="")]
-        )
+        made_up = TableInfo(id="-", name="-", author="", operation="", created="")
+        (blank,) = status_rows(self._store, [made_up])
         frame = pd.DataFrame(status_rows(self._store), columns=list(blank))
         return frame.astype({"stale": bool, "rows": "Int64", "unpushed": "Int64"})
 

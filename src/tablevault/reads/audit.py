@@ -90,12 +90,8 @@ def audit(store: Store) -> Audit:
             log.chain_problems(store.layout.log, store.catalog.fact("log_head", "")),
         )
     )
-    found = [
-        *_undescribed(store, operations),
-        *_stops(entries, operations),
-        *_mass_deletes(operations),
-        *_jumps(segments, operations),
-    ]
+    found = [*_undescribed(store, operations), *_stops(entries, operations), *_mass_deletes(operations)]
+    found += _jumps(segments, operations)
     broken = [Finding("log", f"in operations.jsonl, {problem}") for problem in problems]
     found.sort(key=lambda each: each.time or "")
     return Audit(tuple(_activity(operations, segments)), (*broken, *found))

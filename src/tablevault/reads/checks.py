@@ -26,13 +26,8 @@ from tablevault.values.text import as_json, shorten
 PREVIOUS = "previous"
 _SHOWN_ROWS = 20
 _TIMEOUT, _MEMORY = 3600.0, "2GB"
-_NULL_TESTS = (
-    "OPERATOR_IS_NULL",
-    "OPERATOR_IS_NOT_NULL",
-    "OPERATOR_COALESCE",
-    "COMPARE_DISTINCT_FROM",
-    "COMPARE_NOT_DISTINCT_FROM",
-)
+_NULL_TESTS = ["OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL", "OPERATOR_COALESCE"]
+_NULL_TESTS += ["COMPARE_DISTINCT_FROM", "COMPARE_NOT_DISTINCT_FROM"]
 
 
 class BrokenCheck(Record, frozen=True):

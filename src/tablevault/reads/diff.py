@@ -53,12 +53,9 @@ def diff(store: Store, name: str, old: str | None, new: str | None, *, correctio
     key = after.info.primary_key if set(after.info.primary_key) == set(before.info.primary_key) else ()
     result = _table(before, after, key, list(_changes(store, before, after, key, corrections)))
     builders, modules = _with_modules_named_as(before, after)
-    result.attrs.update(
-        old=before.info.id,
-        new=after.info.id,
-        builders=_text_diffs(builders, after.builder_texts(), ".yaml"),
-        code=_text_diffs(modules, after.module_texts(), ".py"),
-    )
+    result.attrs.update(old=before.info.id, new=after.info.id)
+    result.attrs["builders"] = _text_diffs(builders, after.builder_texts(), ".yaml")
+    result.attrs["code"] = _text_diffs(modules, after.module_texts(), ".py")
     saw([edge_to(before, None, before.info.id), edge_to(after, None, new)], lambda: result.attrs)
     return result
 
@@ -124,13 +121,10 @@ def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[
 def _text_diffs(old: Mapping[str, str], new: Mapping[str, str], suffix: str) -> dict[str, str]:
     diffs = {}
     for name in sorted(old.keys() | new.keys()):
-        lines = difflib.unified_diff(
-            old.get(name, "").splitlines(),
-            new.get(name, "").splitlines(),
-            f"old/{name}{suffix}" if name in old else "/dev/null",
-            f"new/{name}{suffix}" if name in new else "/dev/null",
-            lineterm="",
-        )
+        was, now = old.get(name, "").splitlines(), new.get(name, "").splitlines()
+        old_path = f"old/{name}{suffix}" if name in old else "/dev/null"
+        new_path = f"new/{name}{suffix}" if name in new else "/dev/null"
+        lines = difflib.unified_diff(was, now, old_path, new_path, lineterm="")
         if text := "".join(f"{line}\n" for line in lines):
             diffs[name] = text
     return diffs

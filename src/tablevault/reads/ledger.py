@@ -24,40 +24,13 @@ from tablevault.values.equality import Mask
 from tablevault.values.lazy import pc
 from tablevault.values.text import printable
 
-_SPEND: listing.Types = {
-    "input_tokens": listing.COUNT,
-    "output_tokens": listing.COUNT,
-    "cost": listing.NUMBER,
-}
-_USAGE = ["model", *_SPEND, "unpriced"]
-TYPES: listing.Types = {
-    "table": listing.TEXT,
-    "table_id": listing.TEXT,
-    "builder": listing.TEXT,
-    "is_index": listing.FLAG,
-    "key": listing.TEXT,
-    "process_id": listing.TEXT,
-    "author": listing.TEXT,
-    "root_author": listing.TEXT,
-    "time": listing.TIME,
-    "latency": listing.NUMBER,
-    "requested_model": listing.TEXT,
-    "model": listing.TEXT,
-    **_SPEND,
-    "unpriced": listing.FLAG,
-    "error": listing.TEXT,
-    "result": listing.TEXT,
-    "prompt": listing.TEXT,
-    "request": listing.TEXT,
-    "reply": listing.TEXT,
-    "detail": listing.TEXT,
-    "reads": listing.TEXT,
-    "erased": listing.FLAG,
-    "version": listing.TEXT,
-    "columns": listing.NAMES,
-    "call": listing.TEXT,
-    "parent": listing.TEXT,
-}
+_SPEND = "input_tokens count, output_tokens count, cost number"
+_USAGE = ["model", *listing.schema(_SPEND), "unpriced"]
+TYPES = listing.schema(
+    "table, table_id, builder, is_index flag, key, process_id, author, root_author, time time",
+    f"latency number, requested_model, model, {_SPEND}, unpriced flag, error, result",
+    "prompt, request, reply, detail, reads, erased flag, version, columns names, call, parent",
+)
 
 _SHARED_BYTES = 200
 """About what a call's row takes for the facts that it has from its segment."""
@@ -93,10 +66,8 @@ class Ledger:
         self._names = [name for name in TYPES if wanted is None or name in wanted]
         self._stored = sorted({each for name in self._names for each in _STORED_AS.get(name, ())})
         self._segments = segments(store)
-        infos = [info for info, _ in self._segments]
-        self._shared = listing.frame_of(
-            TYPES, _shared(store, infos), set(self._names) - set(_STORED_AS)
-        ).columns
+        shared = _shared(store, [info for info, _ in self._segments])
+        self._shared = listing.frame_of(TYPES, shared, set(self._names) - set(_STORED_AS)).columns
 
     def frames(self) -> Iterator[Frame]:
         """About a row group of calls at a time. Small segments come together."""
@@ -133,9 +104,7 @@ class Ledger:
             column = records[_STORED_AS[name][0]]
             match name:
                 case "key" | "result":
-                    return pa.chunked_array(
-                        [listing.unquoted(chunk) for chunk in column.chunks], listing.TEXT
-                    )
+                    return pa.chunked_array(list(map(listing.unquoted, column.chunks)), listing.TEXT)
                 case "call":
                     return pa.chunked_array([[each.hex() for each in column.to_pylist()]], listing.TEXT)
                 case "latency":
@@ -189,15 +158,13 @@ def _text(value: Any) -> str | None:
 
 
 _CALLS_AT_ONCE = 1 << 18
-_COSTS: listing.Types = {"builder": listing.TEXT, "columns": listing.NAMES, "calls": listing.COUNT, **_SPEND}
+_COSTS = listing.schema(f"builder, columns names, calls count, {_SPEND}")
 
 
 def costs(instance: Instance) -> Frame:
     every_row = np.ones(instance.info.rows, bool)
-    rows = (
-        {"builder": each.name, "columns": each.columns, **usage(calls_behind(instance, each, every_row))}
-        for each in instance.info.builders
-    )
+    used = ((each, calls_behind(instance, each, every_row)) for each in instance.info.builders)
+    rows = ({"builder": each.name, "columns": each.columns, **usage(totals)} for each, totals in used)
     return listing.frame_of(_COSTS, rows)
 
 
@@ -256,10 +223,6 @@ def _used_calls(instance: Instance, builder: BuilderInfo, wanted: Mask) -> dict[
 
 
 def usage(records: pa.Table) -> dict[str, Any]:
-    totals = {name: pc.sum(records[name]).as_py() for name in _USAGE[1:]}
-    return {
-        "calls": pc.sum(records["calls"]).as_py() or 0,
-        "input_tokens": totals["input_tokens"],
-        "output_tokens": totals["output_tokens"],
-        "cost": None if totals["unpriced"] else totals["cost"] or 0.0,
-    }
+    totals = {name: pc.sum(records[name]).as_py() for name in ("calls", *_USAGE[1:])}
+    cost = None if totals.pop("unpriced") else totals["cost"] or 0.0
+    return totals | {"calls": totals["calls"] or 0, "cost": cost}

@@ -15,15 +15,19 @@ from tablevault.values.lazy import pc
 from tablevault.values.text import printable
 
 TEXT = pa.large_string()
-NAMES = pa.list_(TEXT)
-COUNT = pa.int64()
 NUMBER = pa.float64()
-FLAG = pa.bool_()
 TIME = pa.timestamp("us", "UTC")
+_KINDS = {"names": pa.list_(TEXT), "count": pa.int64(), "number": NUMBER, "flag": pa.bool_(), "time": TIME}
 
 Types = Mapping[str, pa.DataType]
 Row = Mapping[str, Any]
 T = TypeVar("T")
+
+
+def schema(*lines: str) -> Types:
+    """Columns in order, declared as in `"table, rows count, created time"`. One with no kind is text."""
+    declared = (column.partition(" ") for line in lines for column in line.split(", "))
+    return {name: _KINDS[kind] if kind else TEXT for name, _, kind in declared}
 
 
 def fields_of(record: msgspec.Struct) -> dict[str, Any]:
@@ -40,13 +44,9 @@ def shown_as(kind: type[T], row: Row, **given: Any) -> T:
 
 def frame_of(types: Types, rows: Iterable[Row], wanted: Collection[str] | None = None) -> Frame:
     """A field that a row lacks is null, and one with no column is left out. Times are given as ISO text."""
-    listed = list(rows)
-    columns = {
-        name: Column(pa.chunked_array([_array([row.get(name) for row in listed], kind)]))
-        for name, kind in types.items()
-        if wanted is None or name in wanted
-    }
-    return Frame(columns, len(listed))
+    listed, names = list(rows), [name for name in types if wanted is None or name in wanted]
+    arrays = {name: _array([row.get(name) for row in listed], types[name]) for name in names}
+    return Frame({name: Column(pa.chunked_array([array])) for name, array in arrays.items()}, len(listed))
 
 
 def _array(cells: list[Any], kind: pa.DataType) -> pa.Array:

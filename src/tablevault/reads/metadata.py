@@ -24,114 +24,39 @@ from tablevault.values import slices
 from tablevault.values.column import Frame
 from tablevault.values.keys import in_type_of
 
-_TABLE = {"table": listing.TEXT, "table_id": listing.TEXT}
-_MADE = {
-    "description": listing.TEXT,
-    "author": listing.TEXT,
-    "process_id": listing.TEXT,
-    "created": listing.TIME,
-}
-_INSTANCE = {**_TABLE, "instance_id": listing.TEXT, "version": listing.TEXT, "deleted": listing.FLAG}
+_MADE = "description, author, process_id, created time"
+_INSTANCE = "table, table_id, instance_id, version, deleted flag"
 
 TYPES: dict[str, listing.Types] = {
-    "_tables": {
-        **_TABLE,
-        **_MADE,
-        "single_active": listing.FLAG,
-        "has_side_effects": listing.FLAG,
-        "aliases": listing.NAMES,
-        "instances": listing.COUNT,
-        "latest": listing.TEXT,
-        "rows": listing.COUNT,
-        "drafts": listing.NAMES,
-        "deleted": listing.FLAG,
-        "current": listing.TEXT,
-    },
-    "_instances": {
-        **_INSTANCE,
-        **_MADE,
-        "status": listing.TEXT,
-        "active": listing.FLAG,
-        "latest": listing.FLAG,
-        "external": listing.FLAG,
-        "edited": listing.FLAG,
-        "origin": listing.TEXT,
-        "rows": listing.COUNT,
-        "columns": listing.NAMES,
-        "types": listing.NAMES,
-        "primary_key": listing.NAMES,
-        "failed": listing.COUNT,
-        "corrected": listing.COUNT,
-        "notes": listing.NAMES,
-        **dict.fromkeys(COUNTED, listing.COUNT),
-    },
-    "_operations": {
-        "process_id": listing.TEXT,
-        "kind": listing.TEXT,
-        "status": listing.TEXT,
-        "author": listing.TEXT,
-        "root_author": listing.TEXT,
-        "parent": listing.TEXT,
-        **_TABLE,
-        "version": listing.TEXT,
-        "instance_id": listing.TEXT,
-        "started": listing.TIME,
-        "ended": listing.TIME,
-        **TALLY,
-        "total": listing.COUNT,
-        "cost": listing.NUMBER,
-        "error": listing.TEXT,
-        "description": listing.TEXT,
-        "decided_by": listing.TEXT,
-        "arguments": listing.TEXT,
-        "notes": listing.NAMES,
-    },
-    "_lineage": {
-        **_INSTANCE,
-        "column": listing.TEXT,
-        "builder": listing.TEXT,
-        "field": listing.TEXT,
-        "reference": listing.TEXT,
-        "source_table": listing.TEXT,
-        "source_table_id": listing.TEXT,
-        "source_instance_id": listing.TEXT,
-        "source_column": listing.TEXT,
-    },
-    "_builders": {
-        **_INSTANCE,
-        "builder": listing.TEXT,
-        "type": listing.TEXT,
-        "columns": listing.NAMES,
-        "is_index": listing.FLAG,
-        "return_type": listing.TEXT,
-        "cache": listing.TEXT,
-        "model": listing.TEXT,
-        "module": listing.TEXT,
-        "function": listing.TEXT,
-        "fingerprint": listing.TEXT,
-        "settings": listing.TEXT,
-        "text": listing.TEXT,
-    },
-    "_code": {**_INSTANCE, "module": listing.TEXT, "checksum": listing.TEXT, "text": listing.TEXT},
+    "_tables": listing.schema(
+        f"table, table_id, {_MADE}, single_active flag, has_side_effects flag, aliases names",
+        "instances count, latest, rows count, drafts names, deleted flag, current",
+    ),
+    "_instances": listing.schema(
+        f"{_INSTANCE}, {_MADE}, status, active flag, latest flag, external flag, edited flag, origin",
+        "rows count, columns names, types names, primary_key names, failed count, corrected count",
+        "notes names",
+        *(f"{state} count" for state in COUNTED),
+    ),
+    "_operations": listing.schema(
+        "process_id, kind, status, author, root_author, parent, table, table_id, version, instance_id",
+        f"started time, ended time, {TALLY}, total count, cost number",
+        "error, description, decided_by, arguments, notes names",
+    ),
+    "_lineage": listing.schema(
+        f"{_INSTANCE}, column, builder, field, reference",
+        "source_table, source_table_id, source_instance_id, source_column",
+    ),
+    "_builders": listing.schema(
+        f"{_INSTANCE}, builder, type, columns names, is_index flag, return_type, cache, model",
+        "module, function, fingerprint, settings, text",
+    ),
+    "_code": listing.schema(f"{_INSTANCE}, module, checksum, text"),
     "_calls": ledger.TYPES,
-    "_corrections": {
-        **_TABLE,
-        "correction_id": listing.TEXT,
-        "key": listing.TEXT,
-        "column": listing.TEXT,
-        "value": listing.TEXT,
-        "replaced": listing.TEXT,
-        "reason": listing.TEXT,
-        "author": listing.TEXT,
-        "process_id": listing.TEXT,
-        "time": listing.TIME,
-        "instance_id": listing.TEXT,
-        "state": listing.TEXT,
-        "ended_by": listing.TEXT,
-        "ended": listing.TIME,
-        "confirmed": listing.FLAG,
-        "ended_in": listing.TEXT,
-    },
+    "_corrections": listing.schema(
+        "table, table_id, correction_id, key, column, value, replaced, reason, author, process_id, time time",
+        "instance_id, state, ended_by, ended time, confirmed flag, ended_in",
+    ),
 }
 
 
@@ -290,12 +215,8 @@ def _corrections(store: Store) -> Iterator[listing.Row]:
                 later[cell] = each
             if each.withdrawn:
                 continue
-            row = {
-                **listing.fields_of(each),
-                **_of_table(table),
-                "correction_id": each.id,
-                "time": each.created,
-            }
+            row = listing.fields_of(each) | _of_table(table)
+            row.update(correction_id=each.id, time=each.created)
             if ender and states.get(each.id) != "conflict":  # an undo can open a settled conflict again
                 act = ender.restored or ender
                 row["state"] = "withdrawn" if ender.withdrawn else "superseded"
@@ -325,8 +246,6 @@ def _states(instance: Instance) -> dict[str, str]:
     }
 
 
-_ROWS = {
-    rows.__name__: rows
-    for rows in (_tables, _instances, _operations, _lineage, _builders, _code, _corrections)
-}
+_READERS = (_tables, _instances, _operations, _lineage, _builders, _code, _corrections)
+_ROWS = {rows.__name__: rows for rows in _READERS}
 """Each function is named for its table."""

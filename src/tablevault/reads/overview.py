@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
+from tablevault.reads.listing import Row, frame_of, schema
 from tablevault.store.corrections import open_conflicts
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.values.column import Frame
 from tablevault.values.wording import Branch, draw
 
-_MARKS: Types = {"row": COUNT, "column": TEXT, "state": TEXT, "note": TEXT}
+_MARKS = schema("row count, column, state, note")
 _TREE_WIDTH = 20
 
 

@@ -6,7 +6,13 @@ from numbers import Real
 from typing import Any
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, counted, suggest
-from tablevault.reads.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, fields_of, frame_of, shown_as
+from tablevault.reads.listing import (
+    Row,
+    fields_of,
+    frame_of,
+    schema,
+    shown_as,
+)
 from tablevault.store import log
 from tablevault.store.ending import as_it_stands, recover
 from tablevault.store.notes import waiting_note
@@ -124,25 +130,11 @@ def wait_process(store: Store, process_id: str, timeout: float | None) -> Proces
     return process_of(store, found)
 
 
-TALLY: Types = {"computed": COUNT, "reused": COUNT, "failed": COUNT}
-_LOG: Types = {
-    "line": COUNT,
-    "time": TIME,
-    "event": TEXT,
-    "author": TEXT,
-    "process_id": TEXT,
-    "kind": TEXT,
-    "table": TEXT,
-    "version": TEXT,
-    "status": TEXT,
-    "error": TEXT,
-    "started_by": TEXT,
-    "parent": TEXT,
-    "instance_id": TEXT,
-    **TALLY,
-    "cost": NUMBER,
-    "hash": TEXT,
-}
+TALLY = "computed count, reused count, failed count"
+_LOG = schema(
+    "line count, time time, event, author, process_id, kind, table, version, status, error",
+    f"started_by, parent, instance_id, {TALLY}, cost number, hash",
+)
 
 
 def log_frame(store: Store) -> Frame:

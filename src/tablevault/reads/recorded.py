@@ -112,11 +112,7 @@ def _encode(arguments: dict[str, Any]) -> str:
 
 
 def arguments_of(read: RecordedRead) -> dict[str, Any]:
-    makers: dict[str, Callable[[Any], Any]] = {
-        "slice": lambda parts: slice(*parts),
-        "range": lambda parts: range(*parts),
-        "tuple": tuple,
-        "value": lambda value: value,
-    }
+    makers: dict[str, Callable[..., Any]] = {"slice": slice, "range": range, "tuple": lambda *parts: parts}
     stored = tagged.decode(read.arguments.encode())
-    return {name: makers[kind](body) for name, each in stored.items() for kind, body in each.items()}
+    given = ((name, kind, body) for name, each in stored.items() for kind, body in each.items())
+    return {name: body if kind == "value" else makers[kind](*body) for name, kind, body in given}

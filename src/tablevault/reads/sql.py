@@ -11,19 +11,9 @@ import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.builders.references.source import Source
+from tablevault.builders.sql import sandbox
 from tablevault.builders.sql.classify import refuse_mixed_as_text, refuse_other_spellings
-from tablevault.builders.sql.sandbox import (
-    Arrays,
-    Parameters,
-    Sandbox,
-    as_column,
-    check_text,
-    check_timeout,
-    sandbox,
-    scannable,
-    sql_names,
-    time_limit,
-)
+from tablevault.builders.sql.sandbox import Arrays, Parameters, Sandbox, as_column, scannable, sql_names
 from tablevault.builders.sql.syntax import Query, parse_query, split_name
 from tablevault.errors import ArgumentError
 from tablevault.reads import metadata
@@ -61,11 +51,11 @@ def run_sql(
     given: Mapping[str, Source] = {},
 ) -> pd.DataFrame:
     """The tables in `given` stand before the vault's."""
-    check_text(text)
+    sandbox.check_text(text)
     if not isinstance(parameters, list | tuple | Mapping | None):
         raise ArgumentError(f"parameters takes a list for ?, or a dict for $name, not {shorten(parameters)}")
-    check_timeout(timeout)
-    with sandbox(memory_limit) as box:
+    sandbox.check_timeout(timeout)
+    with sandbox.sandbox(memory_limit) as box:
         query = parse_query(box.connection, text)
         with box.reading():
             loaded = _load(store, query, given)
@@ -73,7 +63,7 @@ def run_sql(
             box.known.setdefault(each.edge.table, []).extend(sql_names(each.known))
             _register(box, name, each, query)
         refuse_mixed_as_text(box, query, text)
-        with time_limit(box.connection, timeout):
+        with sandbox.time_limit(box.connection, timeout):
             table, kinds = box.fetch(text, parameters, max_bytes=box.memory)
     frame = _as_frame(table, kinds)
     saw([each.edge for each in loaded.values()], lambda: frame_content(frame))
@@ -84,10 +74,8 @@ def run_sql(
 
 
 def _load(store: Store, query: Query, given: Mapping[str, Source]) -> dict[str, _Loaded]:
-    snapshot = take_snapshot(store)
-    loaded = {
-        name: _load_table(store, snapshot, query, name, given.get(name.lower())) for name in query.tables
-    }
+    load = partial(_load_table, store, take_snapshot(store), query)
+    loaded = {name: load(name, given.get(name.lower())) for name in query.tables}
     refuse_other_spellings(query, {name: each.known for name, each in loaded.items()})
     # To DuckDB, names that differ only in case are one table.
     merged: dict[str, _Loaded] = {}

@@ -164,10 +164,8 @@ class Inspector:
                     yield f'an earlier release may have misread "{edge.table}" ({", ".join(names)})'
                 if now.info.id != edge.instance_id:
                     unread = (name for name in now.info.columns if name not in edge.columns)
-                    table = edge.table, edge.selector
-                    gained += [
-                        (table, name) for name in unread if earlier_releases.query_mentions(builder, name)
-                    ]
+                    mentioned = (name for name in unread if earlier_releases.query_mentions(builder, name))
+                    gained += [((edge.table, edge.selector), name) for name in mentioned]
         if gained:
             yield from _meaning_changes(self._store, instance, builder, gained)
 
@@ -249,11 +247,8 @@ def _has_other_digest(instance: Instance, name: str, digest: str) -> bool:
 def _changed_columns(edge: Edge, now: Instance, *, is_resized: bool = False) -> list[str]:
     """`is_resized` says that the number of rows has changed, so that no cell need be read to tell."""
     digests = {name: column.digest for name, column in now.info.columns.items()}
-    changed = [
-        name
-        for name, digest in edge.columns.items()
-        if digests.get(name) != digest and (is_resized or not _has_other_digest(now, name, digest))
-    ]
+    differing = ((name, digest) for name, digest in edge.columns.items() if digests.get(name) != digest)
+    changed = [name for name, digest in differing if is_resized or not _has_other_digest(now, name, digest)]
     if edge.whole:
         changed += [name for name in digests if name not in edge.columns]
         if not changed and list(digests) != list(edge.columns):

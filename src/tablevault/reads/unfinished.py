@@ -115,10 +115,8 @@ def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder:
         mine = [each for each in running.corrected if each[0] == name] if running else []
         corrected = {row: tagged.decode(value.encode()) for _, row, _, value in mine}
         made.columns[name] = column.with_cells(corrected) if corrected else column
-        confirmed = set(running.confirmed if running else ())
-        made.marks[name] = {
-            row: Mark("confirmed" if note in confirmed else "corrected", note) for _, row, note, _ in mine
-        }
+        states = dict.fromkeys(running.confirmed if running else (), "confirmed")
+        made.marks[name] = {row: Mark(states.get(note, "corrected"), note) for _, row, note, _ in mine}
     return made
 
 

@@ -1,7 +1,7 @@
 """Set a column's corrections and confirmations beside the answers on record. No code runs."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -59,12 +59,7 @@ class ColumnVerdicts:
         return {each.id: each for each in correction_history(self._store.layout, self._latest.table)}
 
     def beside(
-        self,
-        instance: Instance,
-        other: Instance | None,
-        sample: int | None,
-        seed: int,
-        aside: Collection[int],
+        self, instance: Instance, other: Instance | None, sample: int | None, seed: int, aside: Sequence[int]
     ) -> pd.DataFrame:
         """As `get_verdicts` gives them: beside the answers of `instance`, compared with those of `other`."""
         latest, column = self._latest, self._column
@@ -83,15 +78,11 @@ class ColumnVerdicts:
         reached = list(agrees) if sample is None else unbroken_start(rows, dict.fromkeys([*agrees, *aside]))
         counted = [row for row in reached if row in agrees]
         agreed = sum(agrees[row] for row in counted)
-        result = pd.DataFrame(
-            {
-                "row": np.array(rows, np.int64),
-                "state": pd.Series([states.get(row, "unchecked") for row in rows], dtype=object),
-                "verdict": _objects([truth.get(row) for row in rows]),
-                "answer": _objects([answers.get(row) for row in rows]),
-                "agrees": pd.array([agrees.get(row) for row in rows], dtype="boolean"),
-            }
-        )
+        result = pd.DataFrame({"row": np.array(rows, np.int64)})
+        result["state"] = pd.Series([states.get(row, "unchecked") for row in rows], dtype=object)
+        result["verdict"] = _objects([truth.get(row) for row in rows])
+        result["answer"] = _objects([answers.get(row) for row in rows])
+        result["agrees"] = pd.array([agrees.get(row) for row in rows], dtype="boolean")
         interval, unread = None, len(reached) - len(counted)
         if sample is not None and counted:  # the rows set aside may all be wrong, or all be right
             low, high = (statistics.interval(right, len(reached)) for right in (agreed, agreed + unread))

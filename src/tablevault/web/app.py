@@ -50,13 +50,9 @@ ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
 def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool) -> ASGIApp:
     """`resumed` collects the ids of the operations that the page resumes in this process."""
     mimetypes.add_type("text/javascript", ".js")  # the Windows registry may call it plain text
-    app = Starlette(
-        routes=[
-            *(_route(*each) for each in ROUTES),
-            Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
-        ],
-        exception_handlers=dict.fromkeys((errors.TableVaultError, HTTPException, Exception), _explain),
-    )
+    static = Mount("/static", StaticFiles(packages=[("tablevault.web", "static")]))
+    handlers = dict.fromkeys((errors.TableVaultError, HTTPException, Exception), _explain)
+    app = Starlette(routes=[*(_route(*each) for each in ROUTES), static], exception_handlers=handlers)
     app.state.tv, app.state.resumed, app.state.read_only = tv, resumed, read_only
     app.state.labels = {}  # those offered so far, for each column that declares none
     return _Guard(app, token, read_only=read_only)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -83,10 +84,9 @@ def evidence(visit: PageRequest, shown: InstanceView, cell: Explanation) -> list
     assert cell.row is not None
     left_out = (*shown.key, cell.column)
     others = [each for each in shown.columns if each.name not in left_out and not each.is_vector]
-    return [
-        Passage(name, text, visit.link("tables", shown.table, instance=shown.id, row=cell.row, column=name))
-        for name, (text,) in texts(shown, others, [cell.row]).items()
-    ]
+    link = partial(visit.link, "tables", shown.table, instance=shown.id, row=cell.row)
+    found = texts(shown, others, [cell.row])
+    return [Passage(name, text, link(column=name)) for name, (text,) in found.items()]
 
 
 def _source(visit: PageRequest, cell: Explanation, own_key: Any) -> Passage:

@@ -178,15 +178,11 @@ def show(visit: PageRequest) -> Response:
     paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
     pair = {"old": old, "new": new}
     visit = visit.without("follow", *pair)
-    return visit.but(query=(*visit.query, ("old", old.id), ("new", new.id))).render(
-        "compare.html",
-        **both.paired(),
-        both=both,
-        instances=picker_choices(new, old.id),
-        sides={name: _side(shown) for name, shown in pair.items()},
-        paging=paging,
-        changes=DiffLine.listed(changes.iloc[paging.start : paging.stop]),
-    )
+    visit = visit.but(query=(*visit.query, ("old", old.id), ("new", new.id)))
+    about = both.paired() | {"both": both, "instances": picker_choices(new, old.id)}
+    sides = {name: _side(shown) for name, shown in pair.items()}
+    listed = DiffLine.listed(changes.iloc[paging.start : paging.stop])
+    return visit.render("compare.html", **about, sides=sides, paging=paging, changes=listed)
 
 
 def show_paired(visit: PageRequest) -> Response:
@@ -250,11 +246,8 @@ def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
     if max(len(left), len(right)) <= _MOST_WORDS:  # the search takes quadratic time
         middle = list(SequenceMatcher(None, left, right).get_opcodes())
     head, tail = "".join(one[:start]), "".join(one[len(one) - end :])
-    runs = [
-        (False, head, head),
-        *((tag != "equal", "".join(left[a:b]), "".join(right[c:d])) for tag, a, b, c, d in middle),
-        (False, tail, tail),
-    ]
+    inner = [(tag != "equal", "".join(left[a:b]), "".join(right[c:d])) for tag, a, b, c, d in middle]
+    runs = [(False, head, head), *inner, (False, tail, tail)]
     if not any(text.strip() for differs, text, _ in runs if not differs):
         return [(False, old)], [(False, new)]
     return [(differs, text) for differs, text, _ in runs], [(differs, text) for differs, _, text in runs]

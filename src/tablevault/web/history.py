@@ -63,9 +63,8 @@ def show(visit: PageRequest) -> Response:
     }
     if "author" in given:  # also what they paused, resumed, stopped or paid for
         acted = log.loc[log["author"] == given["author"], "process_id"]
-        found = found[
-            (found["author"] == given["author"]) | found["process_id"].isin(acted) | (found["cost"] > 0)
-        ]
+        is_theirs = (found["author"] == given["author"]) | found["process_id"].isin(acted)
+        found = found[is_theirs | (found["cost"] > 0)]
     if "table" in given and given["table"] not in options["table"]:
         with suppress(NotFoundError):  # an old name finds the table's whole past
             given = given | {"table": tv.get_descriptions(given["table"])["name"]}
@@ -77,17 +76,11 @@ def show(visit: PageRequest) -> Response:
         line.update({name: json.loads(line[name]) for name in ("arguments", "payers")})
     # What happened to each operation between its start and its end, and the name that its table had then.
     events = records(log[log["process_id"].isin([line["process_id"] for line in lines])])
-    return visit.render(
-        "history.html",
-        options=options,
-        chosen=given,
-        paging=paging,
-        lines=lines,
-        totals=found[["cost", "unpriced"]].sum(),
-        cells=_cells(tv, lines, 1000 if "process_id" in given else _MOST_CELLS),
-        events=events,
-        altered=log.loc[log["event"] == "altered", "line"].tolist(),
-    )
+    cells = _cells(tv, lines, 1000 if "process_id" in given else _MOST_CELLS)
+    page = {"paging": paging, "lines": lines, "cells": cells, "events": events}
+    totals = found[["cost", "unpriced"]].sum()
+    altered = log.loc[log["event"] == "altered", "line"].tolist()
+    return visit.render("history.html", options=options, chosen=given, totals=totals, altered=altered, **page)
 
 
 def deletion_of(tv: TableVault, table: str | None) -> str | None:

@@ -21,15 +21,10 @@ def show(visit: PageRequest) -> Response:
     ids = {each["table"]: each["instance_id"] for each in tables if each["instance_id"]}
     views = {name: InstanceView.load(tv, name, instance_id) for name, instance_id in ids.items()}
     names = {each.table_id: name for name, each in views.items()}
-    edges = {
-        (names[edge["table_id"]], name)
-        for name, each in views.items()
-        for edge in each.facts["lineage"]
-        if edge.get("table_id") in names
-    }
-    return visit.render(
-        "overview.html", **operations, tables=tables, views=views, edges=edges, spend=spend(tv)
-    )
+    reads = ((edge.get("table_id"), name) for name, each in views.items() for edge in each.facts["lineage"])
+    edges = {(names[source], name) for source, name in reads if source in names}
+    graph = {"tables": tables, "views": views, "edges": edges}
+    return visit.render("overview.html", **operations, **graph, spend=spend(tv))
 
 
 _RUNS = ["execute_instance", "build", "refresh", "run", "ingest"]
@@ -100,7 +95,5 @@ def _shares(found: pd.DataFrame, by: str, total: float) -> list[tuple[str, str, 
         others = (f"{len(rest):,} others", sum(each[1] for each in rest), sum(each[2] for each in rest))
         listed = [*listed[: _MOST_SHARES - 1], others]
     texts = rounded_to_add_up([cost for _, cost, _ in listed], total)
-    return [
-        (name, text, cost / total if total else 0, unpriced)
-        for (name, cost, unpriced), text in zip(listed, texts, strict=True)
-    ]
+    parts = zip(listed, texts, strict=True)
+    return [(name, text, cost / total if total else 0, unpriced) for (name, cost, unpriced), text in parts]

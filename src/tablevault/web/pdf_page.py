@@ -28,15 +28,10 @@ def pdf_page(path: Path, number: int) -> tuple[bytes, int]:
 
 def encode_png(width: int, rows: list[bytes]) -> bytes:
     """Rows of 8-bit RGB pixels."""
-    chunks = [
-        b"IHDR" + struct.pack(">IIBBBBB", width, len(rows), 8, 2, 0, 0, 0),
-        b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows), 3),
-        b"IEND",
-    ]
-    framed = (
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, len(rows), 8, 2, 0, 0, 0)
+    chunks = [header, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows), 3), b"IEND"]
+    parts = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(parts)
 
 
 def _draw(path: Path, number: int) -> tuple[bytes, int]:

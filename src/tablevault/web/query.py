@@ -79,16 +79,14 @@ class FilterKind(Record, frozen=True):
     operator: str = ""
 
 
+_CELL_KINDS = ("empty", *STATES, "checked", "unchecked")
 FILTER_KINDS = {
     "is": FilterKind("is", operator="="),
     "not": FilterKind("is not", adds_up=True, operator="IS DISTINCT FROM"),
     "has": FilterKind("contains", adds_up=True),
     "min": FilterKind("is at least", operator=">="),
     "max": FilterKind("is at most", operator="<="),
-    **{
-        name: FilterKind(f"is {name}", takes_value=False)
-        for name in ("empty", *STATES, "checked", "unchecked")
-    },
+    **{name: FilterKind(f"is {name}", takes_value=False) for name in _CELL_KINDS},
     "filled": FilterKind("is not empty", takes_value=False),
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -189,18 +187,12 @@ class GridQuery:
             test, _, name = parameter.partition(".")
             return Filter(shown.column(name), one_of("a filter", test, FILTER_KINDS), value)
 
-        filters = [
-            read(name, partial(parse_filter, name), value) for name, value in visit.query if "." in name
-        ]
-        return cls(
-            shown,
-            visit.given.get("q", "").strip(),
-            tuple(filter(None, filters)),
-            read("show", lambda text: one_of("show", text, STATES)),
-            read("sort", shown.column),
-            read("order", lambda text: one_of("order", text, ["asc", "desc"])) or "asc",
-            tuple(problems),
-        )
+        filters = [read(name, partial(parse_filter, name), text) for name, text in visit.query if "." in name]
+        search = visit.given.get("q", "").strip()
+        state = read("show", lambda text: one_of("show", text, STATES))
+        sort = read("sort", shown.column)
+        order = read("order", lambda text: one_of("order", text, ["asc", "desc"])) or "asc"
+        return cls(shown, search, tuple(filter(None, filters)), state, sort, order, tuple(problems))
 
     @property
     def is_narrowed(self) -> bool:
@@ -210,14 +202,10 @@ class GridQuery:
         parts = [each.condition(self.shown) for each in self.filters]
         if self.search:
             may_be_number = set(self.search.lower()) <= set("0123456789+-.einfa")  # writing them out is slow
-            searched = [
-                Filter(each, "has", self.search).condition(self.shown)
-                for each in self.shown.columns
-                if not each.is_vector and (may_be_number or not each.is_number)
-            ]
-            searched += [
-                self._found_in(source, column) for source, column in self.beside if not column.is_vector
-            ]
+            own = (each for each in self.shown.columns if may_be_number or not each.is_number)
+            filters = (Filter(each, "has", self.search) for each in own if not each.is_vector)
+            searched = [each.condition(self.shown) for each in filters]
+            searched += [self._found_in(source, each) for source, each in self.beside if not each.is_vector]
             parts.append(Condition.joined("OR", searched, "false"))
         if self.state:
             parts.append(among(self.shown.rows_in((self.state,))))

@@ -38,7 +38,7 @@ def _waiting(shown: InstanceView, column: GridColumn, queue: str, start: int) ->
 
 def show(visit: PageRequest) -> Response:
     shown, column, queue = _chosen(visit)
-    return visit.render("review.html", **_progress(shown, column, queue), form=form_for(visit, shown, column))
+    return visit.render("review.html", **_tally(shown, column, queue), form=form_for(visit, shown, column))
 
 
 def show_queue(visit: PageRequest) -> Response:
@@ -57,24 +57,18 @@ def show_queue(visit: PageRequest) -> Response:
 
 def show_progress(visit: PageRequest) -> Response:
     aside = [int(each) for each in visit.every("aside") if each.isdecimal() and len(each) < 19]
-    return visit.render("progress.html", **_progress(*_chosen(visit), aside))
+    return visit.render("progress.html", **_tally(*_chosen(visit), aside))
 
 
-def _progress(
-    shown: InstanceView, column: GridColumn, queue: str, aside: Sequence[int] = ()
-) -> dict[str, Any]:
+def _tally(shown: InstanceView, column: GridColumn, queue: str, aside: Sequence[int] = ()) -> dict[str, Any]:
     counts = shown.state_counts().get(column.name, {})
     checked, accuracy = sum(counts.get(each, 0) for each in CHECKED), None
     if queue == "sample":
-        sample = shown.tv.get_verdicts(
-            shown.table, column.name, sample=checked + len(aside) + 1, set_aside=aside
-        )
+        size = checked + len(aside) + 1
+        sample = shown.tv.get_verdicts(shown.table, column.name, sample=size, set_aside=aside)
         rest = sample.iloc[sample.attrs["total"] + sample.attrs.get("set_aside", 0) :]
-        accuracy = {
-            **sample.attrs,
-            "is_unasked": len(rest) > 0 and rest["state"].iloc[0] != "unchecked",
-            "is_broken": bool((rest["state"] != "unchecked").any()),
-        }
+        has_verdict = (rest["state"] != "unchecked").tolist()
+        accuracy = {**sample.attrs, "is_unasked": any(has_verdict[:1]), "is_broken": any(has_verdict)}
     columns = [each for each in shown.columns if not obstacle(shown, each)]
     chosen = {"shown": shown, "column": column, "queue": queue}
     return chosen | {"columns": columns, "queues": _QUEUES, "checked": checked, "accuracy": accuracy}

@@ -51,7 +51,7 @@ def spreads(query: GridQuery) -> dict[GridColumn, Spread]:
     whole = {each: spread for each in shown.columns if (spread := spread_of(shown, each))}
     if not query.is_narrowed or not whole:
         return whole
-    return _count(replace(query, sort=None, order="asc"), tuple(whole))
+    return _spreads(replace(query, sort=None, order="asc"), tuple(whole))
 
 
 def spread_of(shown: InstanceView, column: GridColumn) -> Spread | None:
@@ -68,7 +68,7 @@ def _whole(cells: _Cells) -> Spread | None:
         first = shown.tv.get_arrow(shown.table, shown.id, columns=[column.name], rows=_FIRST_ROWS).column(0)
         if not _are_labels(first.drop_null().unique().to_pylist()):
             return None
-    return _count(GridQuery(shown), (column,)).get(column)
+    return _spreads(GridQuery(shown), (column,)).get(column)
 
 
 def _are_labels(texts: list[str]) -> bool:
@@ -77,7 +77,7 @@ def _are_labels(texts: list[str]) -> bool:
 
 
 @lru_cache(maxsize=16)
-def _count(query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
+def _spreads(query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
     """In one query, so that the rows are searched once."""
     where, cells, parts = query.where(), [], []
     for number, column in enumerate(columns):

@@ -108,11 +108,8 @@ def _source_columns(shown: InstanceView) -> dict[str, tuple[InstanceView, GridCo
 
     Each comes with the instance that was read, which need not be its table's latest.
     """
-    read = {
-        (edge["table"], edge["instance_id"]): None
-        for edge in shown.facts["lineage"]
-        if edge.get("instance_id") and edge.get("table_id") != shown.table_id
-    }
+    edges = (edge for edge in shown.facts["lineage"] if edge.get("table_id") != shown.table_id)
+    read = {(edge["table"], edge["instance_id"]): None for edge in edges if edge.get("instance_id")}
     found = []
     for table, instance_id in read:
         with suppress(NotFoundError):  # it was deleted

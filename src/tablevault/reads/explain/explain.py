@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -84,15 +85,10 @@ class _Cell:
             for row in self._own_row_first(read.instance, read.rows, len(read.columns), width):
                 yield from (_Cell(self._cache, read.instance, row, name, read) for name in read.columns)
             return
-        for name in read.columns:
-            yield Explanation(
-                table=read.table,
-                instance_id=read.instance.info.id if read.instance else None,
-                column=name,
-                state="metadata" if not read.instance else "deleted" if read.instance.archived else "unknown",
-                field=read.field,
-                reference=read.reference,
-            )
+        instance_id = read.instance.info.id if read.instance else None
+        state = "metadata" if not read.instance else "deleted" if read.instance.archived else "unknown"
+        cell = partial(Explanation, table=read.table, field=read.field, reference=read.reference)
+        yield from (cell(instance_id=instance_id, column=name, state=state) for name in read.columns)
 
     def _own_row_first(self, source: Instance, rows: Rows, columns: int, width: int) -> list[int]:
         """Of a selection that is cut short, the row with the cell's own key is the one to show."""
@@ -146,15 +142,10 @@ class _Cell:
             self.reads = [each for each in self.reads if each.field == WHEN_FIELD]  # that alone left it null
         if self.own.field is None and not builder.index:
             self.reads += self._conditions()
-        self._set(
-            state="computed",
-            **_made_in(executed),
-            builder=builder.name,
-            builder_type=builder.type,
-            builder_text=inputs.text,
-            settings=self._settings(builder, inputs, self._catalog.operation(executed.operation)),
-            traced_by_column=builder.trace.reason if builder.trace else None,
-        )
+        settings = self._settings(builder, self._catalog.operation(executed.operation))
+        self._set(state="computed", **_made_in(executed), settings=settings)
+        self._set(builder=builder.name, builder_type=builder.type, builder_text=inputs.text)
+        self._set(traced_by_column=builder.trace.reason if builder.trace else None)
         if code := builder.code:
             modules = self._cache.source(made).kept("modules", made.module_texts)
             text = None if code.built_in else modules.get(code.module)
@@ -180,13 +171,9 @@ class _Cell:
         maps = self._inputs(query).query_maps(np.array([self.made_by.row], np.int64))
         return sorted(_sources(maps, column), key=lambda cells: cells.field == CONDITION_FIELD)
 
-    def _settings(
-        self, builder: BuilderInfo, inputs: StoredBuilder, run: OperationInfo | None
-    ) -> dict[str, Setting]:
-        settings = {
-            "cache": Setting(value=builder.cache, source="default"),
-            "return_type": Setting(value=builder.return_type, source="default"),
-        }
+    def _settings(self, builder: BuilderInfo, run: OperationInfo | None) -> dict[str, Setting]:
+        inputs, defaults = self._inputs(builder), {"cache": builder.cache, "return_type": builder.return_type}
+        settings = {name: Setting(value=value, source="default") for name, value in defaults.items()}
         for written, given in inputs.fields.items():
             name, parsed = "nthreads" if written == "n_threads" else written, parse_value(given)
             has_reference = any(isinstance(each, syntax.Reference) for each in syntax.walk(parsed))
@@ -211,9 +198,8 @@ class _Cell:
             mark = prediction_under(builder, correction) or mark
             label = tagged.decode(correction.replaced.encode())
         if mark.state == "predicted":
-            found = made_by.explain_prediction(
-                self._cache, self.made_by, mark, label, lists_keys=self._read is None
-            )
+            is_root = self._read is None
+            found = made_by.explain_prediction(self._cache, self.made_by, mark, label, lists_keys=is_root)
             self._set(prediction=found)
             if (inputs := self._inputs(builder)).features:
                 self.reads += inputs.cells(FEATURES_FIELD, inputs.features, self.made_by.row)
@@ -240,13 +226,11 @@ class _Cell:
     def _add_mark(self, mark: Mark) -> None:
         if mark.kind.is_verdict:
             layout, table = self._instance.layout, self._instance.table
-            found = find_correction(layout, table, mark.note)
-            rivals = tuple(map(_correction, open_conflicts(layout, table).get(found.id, ())))
-            self._set(correction=replace(_correction(found), lapsed=not mark.kind.holds, rivals=rivals))
+            fix = find_correction(layout, table, mark.note)
+            rivals = tuple(map(_correction, open_conflicts(layout, table).get(fix.id, ())))
+            self._set(correction=replace(_correction(fix), lapsed=not mark.kind.holds, rivals=rivals))
             if mark.kind.holds:
-                self._set(
-                    state=mark.state, author=found.author, process_id=found.operation, time=found.created
-                )
+                self._set(state=mark.state, author=fix.author, process_id=fix.operation, time=fix.created)
         elif mark.state != "written":
             self._set(state=mark.state, error=mark.note if mark.state == "failed" else None)
         elif write := self._catalog.operation(mark.note):

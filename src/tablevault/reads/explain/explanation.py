@@ -224,9 +224,7 @@ def _branch(cell: Explanation, drawn: set[tuple[Any, ...]], *, is_root: bool = F
 
     `drawn` has the cells whose sources are in the tree already, so that they are not drawn again.
     """
-    name = f"{cell.table}.{cell.column}"
-    if cell.field:
-        name = f"{cell.field}: {name}"
+    name = (f"{cell.field}: " if cell.field else "") + f"{cell.table}.{cell.column}"
     if cell.state == "deleted":
         return Branch(f"{name}: deleted (instance {cell.instance_id})")
     if cell.state == "metadata":
@@ -321,14 +319,12 @@ def _details(cell: Explanation) -> Iterator[Branch]:
         for read in call.reads[:5]:
             yield Branch(f"read {read['method']}: {_shown(read['arguments'])}")
     hidden = ("python_function", "code_module", "is_custom")  # the builder's line has these
-    settings = [
-        Branch(
-            f"{name} = {_shown(each.value)}  ({': '.join(filter(None, (each.source, each.reference)))})",
-            [_branch(inner, set()) for inner in each.inputs],
-        )
-        for name, each in cell.settings.items()
-        if name not in hidden and each.source != "default"
-    ]
+    settings = []
+    for name, each in cell.settings.items():
+        if name not in hidden and each.source != "default":
+            where = ": ".join(filter(None, (each.source, each.reference)))
+            inputs = [_branch(inner, set()) for inner in each.inputs]
+            settings.append(Branch(f"{name} = {_shown(each.value)}  ({where})", inputs))
     if settings:
         yield Branch("settings", settings)
 
@@ -361,10 +357,8 @@ def _prediction(prediction: Prediction) -> Iterator[Branch]:
     yield Branch(f"trained on {counted(calls, 'call')}{others}", groups)
     failed = f", counting {audit.unanswered:,} that failed" if audit.unanswered else ""
     wrong = f"at most {audit.most_wrong:,} of {counted(audit.predicted, 'prediction')} differ from the model"
-    details = [
-        Branch(f"{wrong}, with {100 * audit.confidence:g}% confidence"),
-        Branch(f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"),
-    ]
+    own = f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"
+    details = [Branch(f"{wrong}, with {100 * audit.confidence:g}% confidence"), Branch(own)]
     yield Branch(f"audit: {audit.disagreements:,} of {audit.audits:,} disagreed{failed}", details)
 
 
@@ -375,11 +369,9 @@ def words_in(reply: Any) -> str | None:
             return text
         case {"type": "reasoning"} | {"phase": "commentary"}:  # what a model says between its tool calls
             return None
-        case (
-            {"choices": [{"message": {"content": [*parts]}}, *_]}
-            | {"content": [*parts]}
-            | {"output": [*parts]}
-        ):
+        case {"choices": [{"message": {"content": [*parts]}}, *_]}:
+            return words_in({"content": parts})
+        case {"content": [*parts]} | {"output": [*parts]}:
             texts = [text for text in map(words_in, parts) if text is not None]
             return "".join(texts) if texts else None
         case {"text": str(text)} if reply.get("type", "text") in ("text", "output_text"):

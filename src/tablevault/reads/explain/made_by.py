@@ -5,6 +5,7 @@ the call, the file or the classifier that gave its value.
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -225,21 +226,13 @@ def explain_prediction(
     if cascade is None or (walk := cascade.walk(walk_id)) is None:
         return explanation.Prediction(confidence=confidence)
     own = [each for each in cascade.labels if each.label == label]
-    return explanation.Prediction(
-        confidence=confidence,
-        trained_on=walk.trained_on,
-        training=cache.source(made_by.instance).kept(
-            ("training", walk_id, lists_keys),
-            lambda: tuple(_training(cache.store, made_by.instance, walk, lists_keys)),
-        ),
-        audit=shown_as(
-            explanation.PredictionAudit,
-            fields_of(walk),
-            most_wrong=min(walk.budget, walk.predicted),
-            label_audits=sum(each.audits for each in own),
-            label_disagreements=sum(each.disagreements for each in own),
-        ),
-    )
+    find = partial(_training, cache.store, made_by.instance, walk, lists_keys)
+    training = cache.source(made_by.instance).kept(("training", walk_id, lists_keys), lambda: tuple(find()))
+    facts = fields_of(walk) | {"most_wrong": min(walk.budget, walk.predicted)}
+    facts["label_audits"] = sum(each.audits for each in own)
+    facts["label_disagreements"] = sum(each.disagreements for each in own)
+    audit = shown_as(explanation.PredictionAudit, facts)
+    return shown_as(explanation.Prediction, facts, confidence=confidence, training=training, audit=audit)
 
 
 def _training(

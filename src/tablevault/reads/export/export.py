@@ -13,6 +13,7 @@ from tablevault.errors import ArgumentError, ArtifactError, counted, warn
 from tablevault.reads.export import output
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.reads.export.lineage import predicted_sources, prov_document, run_events
+from tablevault.reads.export.output import Destination, Places
 from tablevault.reads.export.selection import ExportedRows, RunSql, select
 from tablevault.reads.export.sidecar import Provenance, dataset_card, provenance
 from tablevault.reads.staleness import Inspector
@@ -45,7 +46,7 @@ def export(
     store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
 ) -> list[Path] | list[str]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
-    destination = output.Destination(path, store.layout.root, request.format, output.FORMATS, request.raw)
+    destination = Destination(path, store.layout.root, request.format, output.FORMATS, request.raw)
     kind = destination.kind
     if type(request.provenance) is not bool:
         raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
@@ -57,7 +58,7 @@ def export(
             f"{kind} is the lineage of a whole instance; columns, where and provenance apply only to data"
         )
 
-    def write(file: Path, places: output.Places | None) -> None:
+    def write(file: Path, places: Places | None) -> None:
         table = find_table(store, request.table)
         instance = find_instance(store, table, request.instance_id, request.version)
         if places and places.data.is_file():
@@ -75,10 +76,8 @@ def export(
                 _write_files(destination, selection, file.parent, places, record)
             elif artifacts := _write_data(destination, selection, file, ""):
                 names = ", ".join(dict.fromkeys(f'"{column}"' for column, _ in artifacts.values()))
-                warn(
-                    f"standard output has only the names of the files in {names}; "
-                    "export to a file to copy them"
-                )
+                advice = "export to a file to copy them"
+                warn(f"standard output has only the names of the files in {names}; {advice}")
             if not record:
                 _warn_of_marked_cells(store, selection)
 
@@ -93,11 +92,7 @@ def _refuse_own_input(store: Store, instance: Instance, target: Path) -> None:
 
 
 def _write_files(
-    destination: output.Destination,
-    selection: ExportedRows,
-    folder: Path,
-    places: output.Places,
-    record: Provenance | None,
+    destination: Destination, selection: ExportedRows, folder: Path, places: Places, record: Provenance | None
 ) -> None:
     if places.card and not selection.count:
         raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
@@ -123,7 +118,7 @@ def _write_files(
 
 
 def _write_data(
-    destination: output.Destination, selection: ExportedRows, path: Path, folder: str
+    destination: Destination, selection: ExportedRows, path: Path, folder: str
 ) -> dict[str, tuple[str, Artifact]]:
     """An artifact is written as a path in `folder`. Gives each such path's column and artifact."""
     instance, artifacts = selection.instance, {}

@@ -91,9 +91,8 @@ def write_parquet(cells: ExportedCells, path: Path) -> None:
     as_lists = [name for name in vectors if cells.whole[name].nulls()[cells.chosen].any()]
 
     def table_of(frame: Frame) -> pa.Table:
-        lists = {
-            name: Column(pa.chunked_array([slices.as_lists(frame.columns[name].flat)])) for name in as_lists
-        }
+        arrays = {name: slices.as_lists(frame.columns[name].flat) for name in as_lists}
+        lists = {name: Column(pa.chunked_array([array])) for name, array in arrays.items()}
         return to_arrow(Frame(frame.columns | lists, frame.length), cells.whole)
 
     schema = table_of(blank).schema
@@ -155,11 +154,9 @@ def write_workbook(cells: ExportedCells, path: Path, table: str) -> None:
     import xlsxwriter
 
     sizes = ((int(cells.chosen.sum()), _EXCEL_ROWS, "rows"), (len(cells.whole), _EXCEL_COLUMNS, "columns"))
-    for count, limit, what in sizes:
-        if count > limit:
-            raise ArgumentError(
-                f'"{table}" has {count:,} {what}, and Excel holds {limit:,}; {_OTHER_FORMATS}'
-            )
+    for count, most, what in sizes:
+        if count > most:
+            raise ArgumentError(f'"{table}" has {count:,} {what}, and Excel holds {most:,}; {_OTHER_FORMATS}')
     options = {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}
     try:
         with xlsxwriter.Workbook(str(path), options) as workbook:
@@ -190,11 +187,9 @@ def _fill_sheet(workbook: Any, cells: ExportedCells, table: str) -> None:
             else:
                 text = printable(exact_text(value))
                 if (length := len(text.encode("utf-16-le")) // 2) > _EXCEL_CHARACTERS:
-                    where = (
-                        f'row {row - 1}, column "{names[place]}"' if row else f"the name of column {place}"
-                    )
+                    cell = f'row {row - 1}, column "{names[place]}"' if row else f"the name of column {place}"
                     raise ArgumentError(
-                        f'"{table}", {where} has {length:,} characters, and an Excel cell holds '
+                        f'"{table}", {cell} has {length:,} characters, and an Excel cell holds '
                         f"{_EXCEL_CHARACTERS:,}; {_OTHER_FORMATS}"
                     )
                 _write_text(sheet, row, place, text)
@@ -211,9 +206,8 @@ def _is_excel_number(value: Any) -> bool:
     if type(value) is Decimal:
         is_short = value.is_finite() and len(value.as_tuple().digits) <= _EXCEL_DIGITS
         return is_short and Decimal(repr(float(value))) == value
-    return (type(value) is int and abs(value) < 10**_EXCEL_DIGITS) or (
-        type(value) is float and math.isfinite(value)
-    )
+    is_finite_float = type(value) is float and math.isfinite(value)
+    return is_finite_float or (type(value) is int and abs(value) < 10**_EXCEL_DIGITS)
 
 
 def _is_excel_date(value: Any) -> bool:

@@ -34,27 +34,21 @@ DATASET = "huggingface"
 FORMATS = (*DATA_FORMATS, DATASET, *LINEAGE_FORMATS)
 DATASET_FILE, DATASET_PROVENANCE = "data/train-00000-of-00001.parquet", "provenance.json"
 _BINARY = ("parquet", "excel")
-_SUFFIXES = {
-    ".prov.json": "prov",
-    ".openlineage.jsonl": "openlineage",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".xlsx": "excel",
-}
+_SUFFIXES = {".prov.json": "prov", ".openlineage.jsonl": "openlineage"}
+_SUFFIXES |= {".parquet": "parquet", ".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".xlsx": "excel"}
+_MAKE_ROOM = "move it, or use another name"
 
 
-class Places(Record, frozen=True, kw_only=True):
+class Places(Record, frozen=True):
     """All that an export may write or replace. They share one folder."""
 
     data: Path
-    card: Path | None = None
-    """Only a dataset has one, and then `data` is a folder."""
     provenance: Path
     artifacts: Path
     listing: Path
     """A hidden list of the files written, where there are several and no provenance file lists them."""
+    card: Path | None = None
+    """Only a dataset has one, and then `data` is a folder."""
 
     @property
     def paths(self) -> list[Path]:
@@ -72,13 +66,9 @@ class Places(Record, frozen=True, kw_only=True):
             for each in (top, *top.rglob("*")):
                 is_file = each.is_symlink() or not each.is_dir()
                 if is_file and each.relative_to(top.parent).as_posix() not in listed:
-                    raise ArgumentError(
-                        f"{shown(each)} is in the way, and no export wrote it; move it, or use another name"
-                    )
+                    raise ArgumentError(f"{shown(each)} is in the way, and no export wrote it; {_MAKE_ROOM}")
         if self.card and self.card.is_file() and disk.checksum(self.card) != listed[self.card.name]:
-            raise ArgumentError(
-                f"{shown(self.card)} was edited after its export; move it, or use another name"
-            )
+            raise ArgumentError(f"{shown(self.card)} was edited after its export; {_MAKE_ROOM}")
 
 
 def _listed_in(record: Path) -> dict[str, str]:
@@ -100,9 +90,8 @@ class Destination:
     ) -> None:
         kind = None if format is None else _SUFFIXES.get(f".{format}".lower(), str(format).lower())
         if kind is not None and kind not in known:
-            raise ArgumentError(
-                f"format is one of {', '.join(known)}, not {format!r}.{suggest(format, known)}"
-            )
+            hint = suggest(format, known)
+            raise ArgumentError(f"format is one of {', '.join(known)}, not {format!r}.{hint}")
         self._vault, self._is_folder, self.raw = vault, kind == DATASET, raw
         self._bucket: BucketPlace | None = None
         self.target: Path | None = None
@@ -133,7 +122,7 @@ class Destination:
             places = self._places(target)
             old = _mirror(place, places, folder) if places else set()
             written = _publish_locally(target, places, write)
-            _replace_in_bucket(place, old, bucket.files_in(folder), places)
+            _replace_uploads(place, old, bucket.files_in(folder), places)
             return [f"{place.name}/{each.relative_to(folder).as_posix()}" for each in written]
 
     def write_data(self, cells: ExportedCells, path: Path, name: str) -> None:
@@ -148,21 +137,12 @@ class Destination:
     def _places(self, target: Path) -> Places | None:
         """None for a format that is one file with nothing beside it."""
         if self._is_folder:
-            return Places(
-                data=(target / DATASET_FILE).parent,
-                card=target / "README.md",
-                provenance=target / DATASET_PROVENANCE,
-                artifacts=target / "artifacts",
-                listing=target / ".tablevault-files.json",
-            )
+            beside = (DATASET_PROVENANCE, "artifacts", ".tablevault-files.json", "README.md")
+            return Places((target / DATASET_FILE).parent, *(target / name for name in beside))
         if self.kind not in DATA_FORMATS:
             return None
-        return Places(
-            data=target,
-            provenance=target.with_name(f"{target.name}.provenance.json"),
-            artifacts=target.with_name(f"{target.name}.artifacts"),
-            listing=target.with_name(f".{target.name}.files.json"),
-        )
+        names = (f"{target.name}.provenance.json", f"{target.name}.artifacts", f".{target.name}.files.json")
+        return Places(target, *map(target.with_name, names))
 
 
 def result_writer(
@@ -186,10 +166,8 @@ def _implied_format(target: Path | None, known: Sequence[str]) -> str:
     for suffix, kind in suffixes.items():
         if target.name.lower().endswith(suffix):
             return kind
-    raise ArgumentError(
-        f'the name "{target.name}" does not tell the format; end it with one of {", ".join(suffixes)}, '
-        "or pass format"
-    )
+    advice = f"end it with one of {', '.join(suffixes)}, or pass format"
+    raise ArgumentError(f'the name "{target.name}" does not tell the format; {advice}')
 
 
 def _print_file(kind: str, write: Write) -> None:
@@ -274,10 +252,8 @@ def _writing_to(target: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(
-            f"cannot export to {target}: {error.strerror or error}. "
-            "Check the path, its free space and its permissions, then try again."
-        ) from error
+        advice = "Check the path, its free space and its permissions, then try again."
+        raise StorageError(f"cannot export to {target}: {error.strerror or error}. {advice}") from error
 
 
 def _mirror(place: BucketPlace, places: Places, folder: Path) -> set[str]:
@@ -297,9 +273,7 @@ def _mirror(place: BucketPlace, places: Places, folder: Path) -> set[str]:
     return {each.key for each in found}
 
 
-def _replace_in_bucket(
-    place: BucketPlace, old: set[str], new: dict[str, Path], places: Places | None
-) -> None:
+def _replace_uploads(place: BucketPlace, old: set[str], new: dict[str, Path], places: Places | None) -> None:
     """The data leaves first and arrives last, so it is never beside another export's provenance.
 
     Each other file is at all times in a list of files there, so that the next try may replace it.

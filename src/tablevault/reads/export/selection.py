@@ -112,9 +112,8 @@ def positions_query(instance: Instance, where: str) -> tuple[str, str]:
 def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Mask:
     query, position = positions_query(instance, where)
     # A bit for each row, where a list of them would take 64.
-    packed = run_sql(
-        f"SELECT {position} // 32, bit_or(1::BIGINT << ({position} % 32)) FROM ({query}) GROUP BY 1"
-    )
+    bits = f"bit_or(1::BIGINT << ({position} % 32))"
+    packed = run_sql(f"SELECT {position} // 32, {bits} FROM ({query}) GROUP BY 1")
     words = np.zeros(instance.info.rows // 32 + 1, "<u4")
     packed = packed[packed.iloc[:, 0].isin(range(len(words)))]
     words[packed.iloc[:, 0].to_numpy(np.int64)] = packed.iloc[:, 1].to_numpy(np.int64)
@@ -131,7 +130,5 @@ def _warn_of_failed_cells(instance: Instance, query: str, chosen: Mask) -> None:
         parsed = parse_query(connection, query)
     for name in filter(parsed.names, instance.info.columns):
         if count := int(np.count_nonzero(~chosen[list(instance.stored(name).failed)])):
-            warn(
-                f'the export leaves out {counted(count, "row")} whose cell in "{name}" failed; '
-                "the condition sees a failed cell as null"
-            )
+            rows = f'{counted(count, "row")} whose cell in "{name}" failed'
+            warn(f"the export leaves out {rows}; the condition sees a failed cell as null")

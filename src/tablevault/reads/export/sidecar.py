@@ -47,21 +47,20 @@ Provenance = dict[str, Any]
 
 def provenance(store: Store, selection: ExportedRows, stale: list[str]) -> Provenance:
     instance, texts = selection.instance, selection.instance.builder_texts()
-    info = instance.info.but(
-        rows=selection.count,
-        primary_key=selection.primary_key,
-        schema=tuple(map(instance.column_info, selection.columns)),
-        builders=tuple(selection.builders),
-        lineage=selection.lineage,
-    )
+    schema = tuple(map(instance.column_info, selection.columns))
+    info = instance.info.but(rows=selection.count, primary_key=selection.primary_key, schema=schema)
+    info = info.but(builders=tuple(selection.builders), lineage=selection.lineage)
     if info.edited and not (selection.has_all_columns and selection.count == instance.info.rows):
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
     exported = instance.but(info=info)
-    used = {
-        builder.name: calls_credited(store, instance, builder, selection.chosen) for builder in info.builders
-    }
+    used = {each.name: calls_credited(store, instance, each, selection.chosen) for each in info.builders}
     everything = pa.concat_tables([no_calls(), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
+    by_model = {model: everything.filter(pc.equal(everything["model"], model)) for model in models}
+    builders = []
+    for each in info.builders:
+        own = {"name": each.name, "type": each.type, "columns": each.columns, "text": texts[each.name]}
+        builders.append({**own, "code": each.code and each.code.to_dict(), **usage(used[each.name])})
     sources = ancestry(store, exported, with_edited=False).values()
     return {
         "exported": names.now(),
@@ -71,23 +70,10 @@ def provenance(store: Store, selection: ExportedRows, stale: list[str]) -> Prove
         "instance_rows": instance.info.rows,
         "columns": [{"name": each.name, "type": each.type, "builder": each.builder} for each in info.schema],
         "sources": [_described(store, each) for each in sources if each is not exported],
-        "builders": [
-            {
-                "name": builder.name,
-                "type": builder.type,
-                "columns": builder.columns,
-                "text": texts[builder.name],
-                "code": builder.code and builder.code.to_dict(),
-                **usage(used[builder.name]),
-            }
-            for builder in info.builders
-        ],
+        "builders": builders,
         "code": _modules(selection),
         "packages": info.packages,
-        "models": [
-            {"model": model, **usage(everything.filter(pc.equal(everything["model"], model)))}
-            for model in models
-        ],
+        "models": [{"model": model, **usage(totals)} for model, totals in by_model.items()],
         "cost": usage(everything)["cost"],
         **_marked_cells(selection),
         "predicted_sources": predicted_sources(store, instance, selection.lineage),
@@ -96,17 +82,9 @@ def provenance(store: Store, selection: ExportedRows, stale: list[str]) -> Prove
 
 def _described(store: Store, instance: Instance) -> dict[str, Any]:
     info, operation = instance.info, store.catalog.operation(instance.info.operation)
-    same = (
-        "version",
-        "description",
-        "author",
-        "created",
-        "status",
-        "external",
-        "rows",
-        "primary_key",
-        "by_hand",
-    )
+    same = ["version", "description", "author", "created", "status", "external"]
+    same += ["rows", "primary_key", "by_hand"]
+    models = {str(model) for each in info.builders if (model := each.settings.get("model"))}
     return {
         "table": instance.table.name,
         "instance_id": info.id,
@@ -116,9 +94,7 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "deleted": instance.archived,
         "made_from": source_ids(info),
         "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
-        "requested_models": sorted(
-            {str(model) for each in info.builders if (model := each.settings.get("model"))}
-        ),
+        "requested_models": sorted(models),
         "cascades": info.cascades,
         "checksums": {each.name: each.checksum for each in info.schema},
         "digests": {each.name: each.digest for each in info.schema},
@@ -152,8 +128,7 @@ def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], Mark]]:
             keys = key_texts(own, np.array(rows, np.int64))
             places = accumulate(np.count_nonzero(selection.chosen[a:b]) for a, b in pairwise([0, *rows]))
             for (_, mark), key, place in zip(marks, keys, places, strict=True):
-                cell = {"row": int(place), "key": _read(key) if has_key else None, "column": name}
-                yield cell, mark
+                yield {"row": int(place), "key": _read(key) if has_key else None, "column": name}, mark
 
 
 def _modules(selection: ExportedRows) -> dict[str, str]:
@@ -204,11 +179,8 @@ def _history(record: Provenance) -> list[str]:
         "Made from columns that have predicted cells": ", ".join(record["predicted_sources"]),
         "Failed cells, which are null": len(record["failed"]),
     }
-    return [
-        *(f"- {label}: {_escaped(str(fact))}" for label, fact in facts.items() if fact),
-        "",
-        f"Exported from TableVault. {link} has the prompts, code and cost.",
-    ]
+    items = [f"- {label}: {_escaped(str(fact))}" for label, fact in facts.items() if fact]
+    return [*items, "", f"Exported from TableVault. {link} has the prompts, code and cost."]
 
 
 def _escaped(text: str) -> str:
