@@ -23,7 +23,7 @@ from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.keys import check_sample
 from tablevault.provenance.sources import Inputs, edge_of
-from tablevault.reads import contents, diff, ledger, overview, processes, recorded, verdicts
+from tablevault.reads import contents, diff, ledger, listing, processes, recorded, verdicts
 from tablevault.reads.audit import Audit, audit
 from tablevault.reads.contents import read_frame, read_frames
 from tablevault.reads.lineage import Lineage, lineage
@@ -259,7 +259,7 @@ class Reads:
             chosen = self._instance_or_draft(table_name, instance_id, version)
             return chosen if isinstance(chosen, Path) else chosen.folder
 
-        return self._store.between_commits(lambda: overview.file_tree(layout, folder()))
+        return self._store.between_commits(lambda: listing.file_tree(layout, folder()))
 
     @_read
     def resolve(self, reference: str) -> Any:
@@ -282,7 +282,7 @@ class Reads:
         correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
         """
         instance = self._instance(table_name, instance_id)
-        result = _report_on(instance, instance_id, overview.marks(instance))
+        result = _report_on(instance, instance_id, listing.marks(instance))
         result.attrs["instance_id"] = instance.info.id
         return result
 

@@ -21,7 +21,7 @@ from tablevault import errors
 from tablevault.values.records import Record
 from tablevault.values.text import printable
 from tablevault.vault import TableVault
-from tablevault.web import artifacts, cells, compare, correcting, history, overview, review, table
+from tablevault.web import artifacts, cells, compare, history, overview, review, table
 from tablevault.web.instances import NoInstanceError
 from tablevault.web.pages import PageRequest
 
@@ -43,7 +43,7 @@ ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/tables/{table}/review", review.show),
     ("GET", "/tables/{table}/queue", review.show_queue),
     ("GET", "/tables/{table}/progress", review.show_progress),
-    *(("POST", "/tables/{table}/" + each, partial(correcting.save, each)) for each in correcting.VERDICTS),
+    *(("POST", "/tables/{table}/" + each, partial(cells.save, each)) for each in cells.VERDICTS),
 ]
 
 

@@ -10,7 +10,7 @@ from tablevault.errors import ArgumentError
 from tablevault.web.cells import cell_data, choices_of, evidence, form_for, is_answer, obstacle, quoted_source
 from tablevault.web.instances import WIDTH, GridColumn, InstanceView
 from tablevault.web.pages import CHECKED, STATES, PageRequest, one_of
-from tablevault.web.spread import spread_of
+from tablevault.web.query import spread_of
 
 _SAMPLE_STEP = 200
 _MOST_CARDS = 25

@@ -12,8 +12,7 @@ from tablevault.errors import NotFoundError
 from tablevault.web.cells import form_for, texts
 from tablevault.web.instances import GridColumn, InstanceView, picker_choices
 from tablevault.web.pages import PageRequest, one_of
-from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, table_sql
-from tablevault.web.spread import spreads
+from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, spreads, table_sql
 
 
 def show(visit: PageRequest) -> Response:
