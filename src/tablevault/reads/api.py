@@ -23,7 +23,7 @@ from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.keys import check_sample
 from tablevault.provenance.sources import Inputs, edge_of
-from tablevault.reads import contents, diff, ledger, overview, processes, recorded, verdicts
+from tablevault.reads import contents, diff, ledger, listing, processes, recorded, verdicts
 from tablevault.reads.audit import Audit, audit
 from tablevault.reads.contents import read_frame, read_frames
 from tablevault.reads.lineage import Lineage, lineage
@@ -103,9 +103,8 @@ class Reads:
     def status(self) -> pd.DataFrame:
         """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
         # The row of a made-up table names the columns, so that a vault with no table has them too.
-        (blank,) = status_rows(
-            self._store, [TableInfo(id="-", name="-", author="", operation="", created="")]
-        )
+        made_up = TableInfo(id="-", name="-", author="", operation="", created="")
+        (blank,) = status_rows(self._store, [made_up])
         frame = pd.DataFrame(status_rows(self._store), columns=list(blank))
         return frame.astype({"stale": bool, "rows": "Int64", "unpushed": "Int64"})
 
@@ -260,7 +259,7 @@ class Reads:
             chosen = self._instance_or_draft(table_name, instance_id, version)
             return chosen if isinstance(chosen, Path) else chosen.folder
 
-        return self._store.between_commits(lambda: overview.file_tree(layout, folder()))
+        return self._store.between_commits(lambda: listing.file_tree(layout, folder()))
 
     @_read
     def resolve(self, reference: str) -> Any:
@@ -283,7 +282,7 @@ class Reads:
         correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
         """
         instance = self._instance(table_name, instance_id)
-        result = _report_on(instance, instance_id, overview.marks(instance))
+        result = _report_on(instance, instance_id, listing.marks(instance))
         result.attrs["instance_id"] = instance.info.id
         return result
 

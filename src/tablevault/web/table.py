@@ -12,8 +12,7 @@ from tablevault.errors import NotFoundError
 from tablevault.web.cells import form_for, texts
 from tablevault.web.instances import GridColumn, InstanceView, picker_choices
 from tablevault.web.pages import PageRequest, one_of
-from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, table_sql
-from tablevault.web.spread import spreads
+from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, spreads, table_sql
 
 
 def show(visit: PageRequest) -> Response:
@@ -108,11 +107,8 @@ def _source_columns(shown: InstanceView) -> dict[str, tuple[InstanceView, GridCo
 
     Each comes with the instance that was read, which need not be its table's latest.
     """
-    read = {
-        (edge["table"], edge["instance_id"]): None
-        for edge in shown.facts["lineage"]
-        if edge.get("instance_id") and edge.get("table_id") != shown.table_id
-    }
+    edges = (edge for edge in shown.facts["lineage"] if edge.get("table_id") != shown.table_id)
+    read = {(edge["table"], edge["instance_id"]): None for edge in edges if edge.get("instance_id")}
     found = []
     for table, instance_id in read:
         with suppress(NotFoundError):  # it was deleted
