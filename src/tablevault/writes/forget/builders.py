@@ -1,25 +1,36 @@
-"""Which of an instance's rows and cells one builder made from lost ones."""
+"""Which of an instance's rows and cells one builder made from lost ones.
+
+A query may be run again without the lost rows: a cell that comes out the same did not come from them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
 
-from tablevault.builders.references import syntax
-from tablevault.builders.references.syntax import parse_value
+from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import parse_value, varies
+from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
 from tablevault.builders.spec import FEATURES_FIELD
+from tablevault.engine.ingest.upsert import row_hashes
+from tablevault.engine.steps.tabulate import with_dtypes
+from tablevault.errors import FieldError, NotFoundError, TableVaultError
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.row_maps import ReferenceMap, RowMap
 from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.provenance.stored_builder import StoredBuilder
+from tablevault.reads.metadata import metadata_frame
+from tablevault.store.corrections import find_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Mark
-from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
-from tablevault.values.column import Rows, positions
+from tablevault.store.records import CORRECTIONS_FIELD, QUERY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
+from tablevault.values import tagged
+from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.equality import differing_cells
+from tablevault.values.keys import find_rows
 from tablevault.writes.forget.losses import Loss, Losses, union
-from tablevault.writes.forget.rerunning import follow_by_running
 
 
 def follow_builder(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:
@@ -31,7 +42,7 @@ def follow_builder(losses: Losses, instance: Instance, builder: BuilderInfo) -> 
         if not builder.index:
             _follow_cells(losses, instance, builder, stored, is_harmed)
         elif not (
-            _needs_running(losses, info, builder, edges) and follow_by_running(losses, instance, builder)
+            _needs_running(losses, info, builder, edges) and _follow_by_running(losses, instance, builder)
         ):
             maps = list(stored.row_maps(positions(info.rows)))
             _follow_rows(losses, instance, builder, maps if is_harmed else [])
@@ -49,18 +60,11 @@ def _follow_kept(losses: Losses, instance: Instance, builder: BuilderInfo) -> No
         rows = defaultdict(list)
         for row, mark in instance.marks(name):
             rows[mark.note if mark.state == "kept" else ""].append(row)
-        for made_in in (
-            each for each in (*losses.deleted, *(e.info for e in losses.live.values())) if each.id in rows
-        ):
+        for made_in in (each for each in losses.infos if each.id in rows):
             maker = made_in.maker(name) if name in made_in.columns else None
-            edges = (
-                e
-                for e in made_in.lineage
-                if maker and e.builder == maker.name and e.field != CORRECTIONS_FIELD
-            )
-            others = (
-                e for e in edges if e.reference not in now or not syntax.varies(parse_value(e.reference))
-            )
+            own = (e for e in made_in.lineage if maker and e.builder == maker.name)
+            edges = (e for e in own if e.field != CORRECTIONS_FIELD)
+            others = (e for e in edges if e.reference not in now or not varies(parse_value(e.reference)))
             if any(losses.is_harmed(made_in, edge) for edge in others):
                 losses.has_doubts = True
                 if losses.kept is not None:
@@ -132,9 +136,7 @@ def _follow_rows(losses: Losses, instance: Instance, builder: BuilderInfo, maps:
         _follow_by_column(losses, instance, builder, untraced)
 
 
-def _follow_by_column(
-    losses: Losses, instance: Instance, builder: BuilderInfo, edges: Sequence[Edge]
-) -> None:
+def _follow_by_column(losses: Losses, instance: Instance, builder: BuilderInfo, edges: list[Edge]) -> None:
     """Any row may hold what was lost. Only those with a kept source row's key stay, and only that."""
     info, loss = instance.info, losses.of[instance.info.id]
     loss.unsettled = True
@@ -174,30 +176,17 @@ def _follow_cells(
         if any(not edge.columns.keys() <= info.columns.keys() for edge in own):  # it was dropped by hand
             is_hit |= is_harmed or loss.size > 0
     is_hit[loss.holding(columns)] = True
-    if any(
-        instance_of(use.source) is instance and not set(columns).isdisjoint(use.columns)
-        for use in stored.uses()
-    ):
-        _follow_earlier_rows(own_reads, instance, columns, is_hit)
+    own_uses = (use for use in stored.uses() if instance_of(use.source) is instance)
+    if any(not set(columns).isdisjoint(use.columns) for use in own_uses):
+        # A builder that reads its own earlier rows passes a loss on from row to row.
+        first = int(is_hit.argmax()) if is_hit.any() else len(is_hit)
+        for row in (first + np.flatnonzero(~is_hit[first:])).tolist():
+            reads = (read for each in own_reads for read in each.sources(row) if read.instance is instance)
+            is_hit[row] = any(is_hit[e.rows].any() for e in reads if not set(columns).isdisjoint(e.columns))
     if is_hit.all() and info.rows - len(loss.dropped) > 1:
         loss.by_column.add(builder.name)
     for name in columns:
         erase_computed(losses, instance, name, np.setdiff1d(np.flatnonzero(is_hit), loss.dropped))
-
-
-def _follow_earlier_rows(
-    maps: Sequence[RowMap], instance: Instance, columns: Sequence[str], is_hit: NDArray[np.bool_]
-) -> None:
-    """A builder that reads its own earlier rows passes a loss on from row to row."""
-    first = int(is_hit.argmax()) if is_hit.any() else len(is_hit)
-    for row in (first + np.flatnonzero(~is_hit[first:])).tolist():
-        is_hit[row] = any(
-            read.instance is instance
-            and not set(columns).isdisjoint(read.columns)
-            and is_hit[read.rows].any()
-            for each in maps
-            for read in each.sources(row)
-        )
 
 
 def erase_computed(losses: Losses, instance: Instance, name: str, rows: Rows) -> None:
@@ -219,11 +208,8 @@ def follow_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) 
         return
     # `keep_old` carries predicted cells along, without the state that made them.
     has_lost_rows = not cascade or cascade.has_lost_rows or predicted > cascade.predicted or info.by_hand
-    if (
-        len(losses.of[info.id].holding(builder.columns))
-        or (cascade and cascade.has_untraced_rows)
-        or (has_lost_rows and _had_lost_rows(losses, info))
-    ):
+    is_tainted = len(losses.of[info.id].holding(builder.columns)) or (cascade and cascade.has_untraced_rows)
+    if is_tainted or (has_lost_rows and _had_lost_rows(losses, info)):
         lose_classifier(losses, instance, builder)
 
 
@@ -241,3 +227,85 @@ def lose_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) ->
     losses.has_doubts = True
     for name in builder.columns if losses.kept is not None else ():
         losses.of[instance.info.id].predicted[name] = np.array(sorted(instance.predictions(name)), np.int64)
+
+
+def _follow_by_running(losses: Losses, instance: Instance, builder: BuilderInfo) -> bool:
+    """Add the losses of a query's instance. False if it cannot be run, as when a source table is gone."""
+    info, loss = instance.info, losses.of[instance.info.id]
+    read = (edge for edge in info.lineage if (edge.builder, edge.field) == (builder.name, QUERY_FIELD))
+    edges = {(edge.table, edge.selector): edge for edge in read}
+    keeps_failed = bool(builder.trace and builder.trace.by_cell)
+    find = cache(lambda *table: _without_losses(losses, info, edges[table], keeps_failed))
+    try:
+        spec = SQLBuilder.model_validate({"builder_type": builder.type, **builder.settings})
+        result = CheckedQuery(spec, find).result
+        names = [name for name in builder.columns if name in info.columns and name in result.columns]
+        dtypes = {name: dtype for name, dtype in spec.dtypes.items() if name in names}
+        now = with_dtypes({name: result.columns[name].whole() for name in names}, dtypes)
+    except (TableVaultError, FieldError):
+        return False
+    if not now or not now.keys() >= set(info.primary_key):
+        return False
+    then = {name: _as_given(instance, name) for name in names}
+    all_rows = positions(len(now[names[0]]))
+    if info.primary_key:
+        places = find_rows([now[name] for name in info.primary_key], instance.key())
+    else:
+        before = row_hashes(list(then.values()), positions(info.rows))
+        places = find_rows([row_hashes(list(now.values()), all_rows)], [before])
+    rows = np.flatnonzero(places >= 0)
+    loss.drop(np.flatnonzero(places < 0))
+    loss.erase([name for name in builder.columns if name not in now], rows)
+    for name, cells in then.items():
+        differs = differing_cells(cells.take(rows), now[name].take(places[rows]))
+        loss.erase([name], np.setdiff1d(rows[differs], list(cells.failed)).astype(np.int64))
+    is_local = builder.trace is not None and builder.trace.is_local_to_groups
+    loss.unsettled |= not (is_local and np.array_equal(places[rows], all_rows))
+    if any(losses.shifted(info, edge) for edge in edges.values()):
+        numbers = result.rows
+        loss.source_rows = numbers.take(pa.array(places, mask=places < 0)) if numbers.num_columns else numbers
+    return True
+
+
+def _as_given(instance: Instance, name: str) -> Column:
+    """A column without its corrections."""
+    cells = instance.stored(name).whole()
+    if not instance.column_info(name).corrected:
+        return cells
+    marks = {row: mark.note for row, mark in instance.marks(name) if mark.state == "corrected"}
+    found, values = find_corrections(instance.layout, instance.table, list(marks.values())), cells.values()
+    for row, note in marks.items():
+        values[row] = tagged.decode(found[note].replaced.encode())
+    return Column.of(values).but(failed=cells.failed)
+
+
+def _without_losses(losses: Losses, reader: InstanceInfo, edge: Edge, keeps_failed: bool) -> Source:
+    """What an edge read, or what is most like it, with no lost row, and with null for each lost cell."""
+    if edge.table.lower() == "_corrections":
+        frame = metadata_frame(losses.store, edge.table)
+        ids = frame.columns["correction_id"].values()
+        kept = np.flatnonzero([each not in losses.altered_corrections for each in ids])
+        return Source(edge.table, len(kept), list(frame.columns), (), lambda n: frame.columns[n].take(kept))
+    if (source := losses.source(reader, edge) or losses.shifted(reader, edge)) is None:
+        losses.has_stand_ins = True
+        then = losses.store.catalog.instance(edge.instance_id or "", archived=True)
+        if not (others := successors(losses, edge)):
+            raise NotFoundError(f'what "{edge.table}" held at the time is not kept')
+        source = next((each for each in others if then and each.info.sequence > then.sequence), others[-1])
+    info, loss = source.info, losses.of.get(source.info.id, Loss())
+    rows = np.delete(positions(info.rows), loss.dropped)
+
+    def load(name: str) -> AnyColumn:
+        cells = source.stored(name).take(np.where(np.isin(rows, loss.at([name])), -1, rows))
+        return cells if keeps_failed else cells.but(failed={})
+
+    names = [name for name in info.columns if name in edge.columns or not edge.whole]
+    files = [each.name for each in source.artifact_columns]
+    return Source(edge.table, len(rows), names, info.primary_key, load, files)
+
+
+def successors(losses: Losses, edge: Edge) -> list[Instance]:
+    """For a deleted instance: the others of its table, or of one that has since had the table's name."""
+    named = losses.store.catalog.table_named(edge.table)
+    others = losses.of_table([edge.table_id or ""]) or losses.of_table([named.id] if named else [])
+    return [each for each in others if edge.columns.keys() <= each.info.columns.keys()]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tablevault.store import calls, log
 from tablevault.store.erase import outcomes
-from tablevault.store.records import BuilderInfo, SegmentInfo
+from tablevault.store.records import SegmentInfo
 from tablevault.store.store import Store
 from tablevault.values.lazy import pc
 from tablevault.values.plain import FailureKind
@@ -53,9 +53,8 @@ class _Uses(Mutable):
 
 def find_calls(losses: Losses, quotes: Quotes) -> CallLosses:
     store, found = losses.store, CallLosses()
-    uses, pools = _uses(losses), set[str]()
-    for made in (*store.catalog.instances(archived=True), *(each.info for each in losses.live.values())):
-        pools.update(builder.pool for builder in made.builders)
+    uses = _uses(losses)
+    pools = {builder.pool for made in losses.infos for builder in made.builders}
     held = {e.operation.id: e.tables for e, _ in log.read(store.layout.log) if e and e.tables}
     unfinished = {each.id for each in store.catalog.unfinished()}
     for info in store.catalog.segments():
@@ -63,11 +62,10 @@ def find_calls(losses: Losses, quotes: Quotes) -> CallLosses:
         if not (is_reached := info.table_id in losses.tables) and use.kept.all():
             continue
         # The first release did not log what a run read, so one with no instance may have read anything.
-        may_have_read = (
-            not losses.tables.isdisjoint(held[info.operation])
-            if info.operation in held
-            else info.pool not in pools and info.operation not in unfinished
-        )
+        if info.operation in held:
+            may_have_read = not losses.tables.isdisjoint(held[info.operation])
+        else:
+            may_have_read = info.pool not in pools and info.operation not in unfinished
         if not losses.scope.has(info.id):  # its unused calls were made since, or looked at then
             use.kept |= ~use.lost
         doubts_unused = (is_reached or may_have_read) and not losses.scope.is_check
@@ -91,7 +89,8 @@ def _uses(losses: Losses) -> dict[str, _Uses]:
                 continue
             seen.add(state)
             origins, is_lost = instance.origins(builder), np.zeros(instance.info.rows, bool)
-            is_lost[rows] = not _holds_no_cells(builder)
+            # The record of a built-in row maker has only checksums, and keeps no file in the vault.
+            is_lost[rows] = not (builder.index and builder.passes_failures_on)
             for column in builder.columns if instance.info.revision and not builder.index else ():
                 if column in instance.info.columns and instance.column_info(column).failed:
                     failed = instance.stored(column).failed.items()  # 0.2.0 left them their erased calls
@@ -116,17 +115,11 @@ def _add_steps(store: Store, segment: str, use: _Uses, uses: dict[str, _Uses]) -
         return
     masks = {"kept": use.kept & ~use.whole, "lost": use.lost, "whole": use.lost & use.is_batched}
     for name, mask in masks.items():
-        for of_steps, numbers in calls.steps_of(
-            {segment: np.flatnonzero(mask)}, store.layout.segment
-        ).items():
+        steps = calls.steps_of({segment: np.flatnonzero(mask)}, store.layout.segment)
+        for of_steps, numbers in steps.items():
             if found := store.catalog.segment(of_steps):
                 getattr(uses.setdefault(of_steps, _no_uses(found)), name)[numbers] = True
                 uses[of_steps].is_shared |= use.is_shared
-
-
-def _holds_no_cells(builder: BuilderInfo) -> bool:
-    """The record of a built-in row maker has only checksums, and keeps no file in the vault."""
-    return builder.index and builder.passes_failures_on
 
 
 def _of_segment(
@@ -134,7 +127,9 @@ def _of_segment(
 ) -> SegmentLoss | None:
     path, kept = losses.store.layout.segment(info.id), use.kept & ~use.whole
     keys, has_failed, has_content = outcomes(path)
-    kept |= has_failed & ~use.lost & _tries_of(info, keys, kept, has_failed)
+    # A failed call stays if a kept one has its inputs. A key is blank where inputs were not hashed.
+    if has_failed.any() and info.reusable:
+        kept |= has_failed & ~use.lost & pc.is_in(keys, keys.filter(kept)).to_numpy(zero_copy_only=False)
     lost, unused = use.lost & ~kept, ~use.lost & ~kept & has_content
     names_gone, is_gone = np.zeros(info.calls, bool), losses.key_test(info.table_id)
     times = np.zeros(info.calls, np.int64)
@@ -158,13 +153,6 @@ def _of_segment(
         erased |= mates & has_failed
     trimmed = {name: mask for name, mask in trimmed.items() if mask.any()}
     return SegmentLoss(info, erased, int(unused.sum()), trimmed) if erased.any() or trimmed else None
-
-
-def _tries_of(info: SegmentInfo, keys: pa.Array, kept: Mask, has_failed: Mask) -> Mask:
-    """The calls with the very inputs of one that stays. A key is blank where inputs were not hashed."""
-    if not has_failed.any() or not info.reusable:
-        return np.zeros(info.calls, bool)
-    return np.asarray(pc.is_in(keys, keys.filter(kept)).to_numpy(zero_copy_only=False))
 
 
 def _groups(losses: Losses, info: SegmentInfo, *, every: bool) -> Iterator[tuple[np.ndarray, pa.Table]]:

@@ -23,9 +23,8 @@ class _TableVerdicts:
         for instance in self._instances:
             if loss := losses.of.get(instance.info.id):
                 distinct[digests(instance), *(loss.with_spared([n]).tobytes() for n in columns)] = instance
-        self.on_lost_cells = {
-            each.id for each in self._history if any(self._is_lost_in(i, each) for i in distinct.values())
-        }
+        lost = (each for each in self._history if any(self._is_lost_in(i, each) for i in distinct.values()))
+        self.on_lost_cells = {each.id for each in lost}
         """The ids of those whose cell some instance loses, whatever they were based on."""
 
     def _row(self, instance: Instance, each: Correction) -> int:

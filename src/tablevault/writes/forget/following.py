@@ -15,7 +15,6 @@ from tablevault.values.records import Record
 from tablevault.writes.forget import builders
 from tablevault.writes.forget.identity import twins
 from tablevault.writes.forget.losses import Loss, Losses, digests, quotes_rows, row_edges, union
-from tablevault.writes.forget.rerunning import successors
 
 
 class Start(Record, frozen=True):
@@ -146,15 +145,14 @@ def _in_lineage_order(losses: Losses) -> list[InstanceInfo]:
 
     One whose source was deleted is judged by that table's other instances, so it comes after those too.
     """
-    infos = [*losses.deleted, *(each.info for each in losses.live.values())]
-    unseen = {info.id: info for info in sorted(infos, key=lambda info: info.sequence)}
+    unseen = {info.id: info for info in sorted(losses.infos, key=lambda info: info.sequence)}
 
     def sources(info: InstanceInfo) -> Iterator[str | None]:
         yield from (info.origin, info.merged_with or None)
         for edge in info.lineage:
             yield edge.instance_id
             if edge.instance_id and edge.instance_id not in losses.live:
-                yield from (each.info.id for each in successors(losses, edge))
+                yield from (each.info.id for each in builders.successors(losses, edge))
 
     ordered, path = [], list[InstanceInfo]()
     for first in list(unseen):

@@ -15,26 +15,17 @@ from tablevault.store import disk, names
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import FORGOTTEN
 from tablevault.store.instances import Instance
-from tablevault.store.layout import Layout
 from tablevault.store.lookup import all_instances, find_table
-from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up
 from tablevault.store.parquet import keeping_reads
 from tablevault.store.records import OperationInfo, TableInfo
 from tablevault.store.shared import unsettled
 from tablevault.store.store import Store
-from tablevault.store.tombstones import (
-    Tombstone,
-    all_tombstones,
-    covered_tables,
-    files_when_applied,
-    namesakes,
-    unapplied,
-)
+from tablevault.store.tombstones import Tombstone, covered_tables, files_when_applied, namesakes
 from tablevault.store.unfinished import metadata_file
 from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.writes.forget.identity import ChosenRows
-from tablevault.writes.forget.losses import ForgetScope
+from tablevault.writes.forget.losses import ForgetScope, outstanding
 from tablevault.writes.forget.plan import ForgetPlan, make_plan
 from tablevault.writes.forget.report import Forgotten, report
 from tablevault.writes.forget.revising import erase
@@ -45,7 +36,7 @@ def forget(
     actor: Actor, name: str, keys: Any, where: str | None, reason: str, run_sql: RunSql, *, dry_run: bool
 ) -> Forgotten:
     """The rows are found before the operation begins, so that no error which quotes them is logged."""
-    store, reason = actor.store, check_text("reason", reason)
+    store, reason = actor.store, names.check_text("reason", reason)
     notes = [] if dry_run else finish_forgetting(actor)
     with _commits_held(actor, dry_run):
         table = _named_table(store, name)
@@ -88,7 +79,7 @@ def finish_forgetting(
     `borrow` gives the instances that some arrivals rest on, as their source has them.
     """
     layout, notes = actor.store.layout, []
-    for tombstones, scope in _outstanding(layout):
+    for tombstones, scope in outstanding(layout):
         if scope.only is not None and not scope.is_check:
             scope = scope.but(borrowed=borrow(scope.only))
         for name, loss in apply_tombstones(actor, tombstones, scope).tables.items():
@@ -101,19 +92,8 @@ def finish_forgetting(
 def covered_rows(store: Store) -> list[str]:
     """For `verify`: each place that still holds something which a tombstone covers."""
     way_out = "holds data of forgotten rows; the next forget, pull or push erases it"
-    plans = (make_plan(store, tombstones, scope) for tombstones, scope in _outstanding(store.layout))
+    plans = (make_plan(store, tombstones, scope) for tombstones, scope in outstanding(store.layout))
     return [f"{store.layout.relative(path)}: {way_out}" for plan in plans for path in _leftovers(plan)]
-
-
-def _outstanding(layout: Layout) -> list[tuple[list[Tombstone], ForgetScope]]:
-    """What a pull has still to pass through tombstones, and then what an earlier release may have missed."""
-    left, known = unsettled(layout), all_tombstones(layout)
-    work = [
-        ([each for each in known if each.id in left.tombstones], ForgetScope(set(left.arrived) or None)),
-        ([each for each in known if each.id in left.checks], ForgetScope(set(left.arrived), is_check=True)),
-        (unapplied(layout), ForgetScope(is_check=True)),
-    ]
-    return [each for each in work if each[0]]
 
 
 def _leftovers(plan: ForgetPlan) -> Iterator[Path]:

@@ -129,16 +129,12 @@ class ChosenRows:
         if not matches:
             self._rows_where(current, must_run=True)
         if unfit := len(self._instances) - len(matches):
-            notes.append(
-                f"the condition does not fit the columns of {counted(unfit, 'instance')}; for rows that "
-                "only those have, forget again with the columns as they are named there"
-            )
+            way_out = "for rows that only those have, forget again with the columns as they are named there"
+            notes.append(f"the condition does not fit the columns of {counted(unfit, 'instance')}; {way_out}")
         _refuse_split_conflicts(current, matches)
         if spared:
-            notes.append(
-                f"kept {counted(len(spared), 'row')} that met the condition only in an earlier instance; "
-                "to forget such rows, give their keys"
-            )
+            kept = f"kept {counted(len(spared), 'row')} that met the condition only in an earlier instance"
+            notes.append(f"{kept}; to forget such rows, give their keys")
         return list(found.values())
 
     def _add_under_earlier_keys(self, current: Instance) -> None:
@@ -153,9 +149,8 @@ class ChosenRows:
         """A position means nothing in another instance, so a row with no key is known by its cells."""
         name, edges = self._table.name, row_edges(current.info)
         if source := next((edge.table for edge in edges if edge.builder and edge.table_id), None):
-            raise ArgumentError(
-                f'"{name}" has no primary key, and its rows come from "{source}"; forget them there'
-            )
+            origin = f'its rows come from "{source}"'
+            raise ArgumentError(f'"{name}" has no primary key, and {origin}; forget them there')
         chosen: list[tuple[Instance, Rows | None]]
         if self._where is None:
             chosen = [(current, np.array([find_row(current, key) for key in _listed(keys)], np.int64))]

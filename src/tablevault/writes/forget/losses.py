@@ -13,9 +13,11 @@ from tablevault.provenance.sources import has_cells_read
 from tablevault.store.corrections import correction_history
 from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
+from tablevault.store.layout import Layout
 from tablevault.store.records import SELF, Edge, InstanceInfo
+from tablevault.store.shared import unsettled
 from tablevault.store.store import Store
-from tablevault.store.tombstones import HashedKeys, key_hash, keys_at
+from tablevault.store.tombstones import HashedKeys, Tombstone, all_tombstones, key_hash, keys_at, unapplied
 from tablevault.values import tagged
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Mutable, Record
@@ -51,6 +53,17 @@ class ForgetScope(Record, frozen=True):
 
     def has(self, name: str) -> bool:
         return self.only is None or name in self.only or any(name == e.info.id for e in self.borrowed)
+
+
+def outstanding(layout: Layout) -> list[tuple[list[Tombstone], ForgetScope]]:
+    """What a pull has still to pass through tombstones, and then what an earlier release may have missed."""
+    left, known = unsettled(layout), all_tombstones(layout)
+    work = [
+        ([each for each in known if each.id in left.tombstones], ForgetScope(set(left.arrived) or None)),
+        ([each for each in known if each.id in left.checks], ForgetScope(set(left.arrived), is_check=True)),
+        (unapplied(layout), ForgetScope(is_check=True)),
+    ]
+    return [each for each in work if each[0]]
 
 
 class Loss(Mutable):
@@ -107,7 +120,8 @@ class Losses:
     def __init__(self, store: Store, scope: ForgetScope) -> None:
         self.store, self.scope = store, scope
         self.live = {each.info.id: each for each in (*live_instances(store), *scope.borrowed)}
-        self.deleted = [each for each in store.catalog.instances(archived=True) if each.id not in self.live]
+        deleted = [each for each in store.catalog.instances(archived=True) if each.id not in self.live]
+        self.infos = [*deleted, *(each.info for each in self.live.values())]
         self.histories = {t.id: correction_history(store.layout, t) for t in store.catalog.tables()}
         """Each table's corrections, by its id."""
         self.covered: set[str] = set()

@@ -54,14 +54,11 @@ class ForgetPlan(Record, frozen=True):
         table_id = info.table_id
         if any(each.info.operation == info.id for each in self.segments):
             table_id = min(self.losses.covered)
-        return info.but(
-            error=info.error and self.text(info.error, table_id, info.id, is_error=True),
-            notes=tuple(self.text(note, table_id) for note in info.notes),
-            arguments={
-                name: self.text(str(value), table_id, info.id) if name in log.TEXT_ARGUMENTS else value
-                for name, value in info.arguments.items()
-            },
-        )
+        error = info.error and self.text(info.error, table_id, info.id, is_error=True)
+        notes = tuple(self.text(note, table_id) for note in info.notes)
+        texts = {name: str(value) for name, value in info.arguments.items() if name in log.TEXT_ARGUMENTS}
+        kept = {name: self.text(text, table_id, info.id) for name, text in texts.items()}
+        return info.but(error=error, notes=notes, arguments={**info.arguments, **kept})
 
     def correction(self, each: Correction) -> Correction:
         """As it is kept."""
@@ -70,11 +67,10 @@ class ForgetPlan(Record, frozen=True):
             return Correction(key="null", column=each.column, withdrawn=True, erased=True, **facts)
         if each.id in self.emptied and not each.withdrawn:
             each = each.but(replaced="null", failure=ERASED, prediction=None)
-        return each.but(
-            reason=ERASED if self.quotes.has_text(each.reason) else each.reason,
-            failure=ERASED if self.quotes.in_error(each.failure or "") else each.failure,
-            judged=tuple(moved_cell(self.losses, each, cell) for cell in each.judged),
-        )
+        reason = ERASED if self.quotes.has_text(each.reason) else each.reason
+        failure = ERASED if self.quotes.in_error(each.failure or "") else each.failure
+        judged = tuple(moved_cell(self.losses, each, cell) for cell in each.judged)
+        return each.but(reason=reason, failure=failure, judged=judged)
 
     def lost_settings(self, info: InstanceInfo) -> dict[str, set[str]]:
         """By builder: the fields that were resolved from lost cells, as `examples` and `choices` can be."""
@@ -159,8 +155,7 @@ def _find_rows(losses: Losses, tombstones: Sequence[Tombstone]) -> tuple[Start, 
                 more[tombstone.id].append(keys)
         for name, some in rows_of([*tombstone.keys, *found]).items():
             rows[name] = union([some, rows.get(name, some)])
-        infos = (*losses.deleted, *(each.info for each in instances))
-        layouts = {info.primary_key for info in infos if info.table_id in ids}
+        layouts = {info.primary_key for info in losses.infos if info.table_id in ids}
         for table_id, keys in product(ids, [*tombstone.keys, *found]):
             named.append((table_id, keys.but(is_key=keys.is_key or keys.columns in layouts)))
         losses.covered |= ids

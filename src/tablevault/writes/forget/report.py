@@ -44,13 +44,9 @@ class TableLoss:
     """The key and the column of each of `corrections` that is on a row which stays."""
 
     def __str__(self) -> str:
-        counts = {
-            "row": self.rows,
-            "other cell": self.cells,
-            "call": self.calls,
-            "correction": self.corrections,
-        }
-        text = ", ".join(counted(count, word) for word, count in counts.items() if count)
+        counts = (self.rows, self.cells, self.calls, self.corrections)
+        pairs = zip(counts, ("row", "other cell", "call", "correction"), strict=True)
+        text = ", ".join(counted(count, word) for count, word in pairs if count)
         return f"{text}, in {counted(self.instances, 'instance')}" if self.instances else text
 
 
@@ -77,10 +73,8 @@ class Forgotten:
         return asdict(self) | {"rows": self.rows, "cost": self.cost}
 
     def __repr__(self) -> str:
-        branches = [
-            Branch(f"{name}: {each}", [Branch(line) for line in _details(each)])
-            for name, each in self.tables.items()
-        ]
+        details = {f"{name}: {each}": _details(each) for name, each in self.tables.items()}
+        branches = [Branch(text, list(map(Branch, lines))) for text, lines in details.items()]
         title = ("Would erase" if self.dry_run else "Erased") + ("" if branches else " nothing")
         return encodable("\n".join([draw(Branch(title, branches)), *self.notes]))
 
@@ -173,10 +167,8 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
             )
         is_declared = any(e.builder is None and losses.is_harmed(info, e) for e in info.lineage)
         if is_declared or plan.written.get(name) is False:
-            said.add(
-                f'"{table}" was written from outside, so only its rows that have the keys or quote the '
-                "rows are erased; check the others"
-            )
+            erased = "only its rows that have the keys or quote the rows are erased"
+            said.add(f'"{table}" was written from outside, so {erased}; check the others')
     yield from sorted(said)
     written = [*layout.code.glob("*.py")]
     for root in (layout.tables, layout.archive):
@@ -184,7 +176,5 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
     seen = {path.stat().st_ino or path: path for path in written}
     quoting = sorted(p for p in seen.values() if plan.quotes.has_key(p.read_text("utf-8", "replace")))
     if quoting:
-        yield (
-            f"a key is written in {counted(len(quoting), 'builder or module file')}, which forget does not "
-            f"edit, such as {layout.relative(quoting[0])}"
-        )
+        files, example = counted(len(quoting), "builder or module file"), layout.relative(quoting[0])
+        yield f"a key is written in {files}, which forget does not edit, such as {example}"

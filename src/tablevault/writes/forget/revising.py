@@ -25,7 +25,6 @@ from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import put_rows, read_rows_table, readable
 from tablevault.store.parts import Patch, own_files, put_part
-from tablevault.store.tables import is_draft
 from tablevault.store.tombstones import Tombstone, files_when_applied, key_part
 from tablevault.store.workspace import Workspace
 from tablevault.values import slices
@@ -88,7 +87,7 @@ def _kept_table(plan: ForgetPlan, table: records.TableInfo, contents: dict[Path,
             contents[path] = files[path] = encode_corrections(after)
     if not contents.keys().isdisjoint(files):
         table = table.but(corrections_checksum=reduce(chained, files.values(), ""))
-    drafts = filter(is_draft, layout.table(table).glob(f"{DRAFT_PREFIX}*/"))
+    drafts = filter(tables.is_draft, layout.table(table).glob(f"{DRAFT_PREFIX}*/"))
     for folder in (*drafts, *(layout.archive / table.id).glob("drafts/*/")):
         if (path := folder / DESCRIPTION).is_file():
             draft = descriptions.load(path, records.DraftInfo)
@@ -110,13 +109,12 @@ def _stage_log(plan: ForgetPlan, workspace: Workspace) -> tuple[Path, str, bool]
                 is_quote = plan.quotes.has_text(line.decode(errors="replace"))
                 new.write(log.damaged_line(stated) if is_quote else line)
                 continue
-            kept = entry.but(
-                operation=plan.operation(entry.operation), previous=hashes.get(entry.previous, entry.previous)
-            )
+            previous = hashes.get(entry.previous, entry.previous)
+            kept = entry.but(operation=plan.operation(entry.operation), previous=previous)
             if entry.text_hash and kept == entry:
                 new.write(line)
                 continue
-            text, digest = log.line_of(kept if kept.previous == entry.previous else kept.but(text_hash=""))
+            text, digest = log.line_of(kept if previous == entry.previous else kept.but(text_hash=""))
             if digest != stated:
                 hashes[stated] = digest
             new.write(text.encode())
