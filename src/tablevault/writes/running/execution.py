@@ -152,9 +152,8 @@ def resume_interrupted(actor: Actor) -> None:
 def load_job(operation: ClaimedOperation) -> Job:
     operation.workspace.create()
     if (job := operation.workspace.load(JOB_FILE, Job)) is None:
-        raise ProcessError(
-            f"the work folder of {operation.id} is lost, so it cannot go on; stop it, and execute again"
-        )
+        way_out = "stop it, and execute again"
+        raise ProcessError(f"the work folder of {operation.id} is lost, so it cannot go on; {way_out}")
     return job
 
 

@@ -30,7 +30,6 @@ from tablevault.engine.renames import with_pasts, with_recorded_choices
 from tablevault.engine.run import Mode, NewInstance, Run, RunProgress
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.formats import yaml_file
-from tablevault.formats.yaml_file import builder_text
 from tablevault.provenance.actor import PLANNING, Actor, ResourceKey
 from tablevault.provenance.sources import Inputs, PlannedTables, row_columns
 from tablevault.reads.api import reread
@@ -84,20 +83,14 @@ def make_options(
     skip_checks: str | None = None,
 ) -> Options:
     if on_error not in (modes := ("fail", "pause", "continue")):
-        raise ArgumentError(
-            f"on_error is fail, pause or continue, not {on_error!r}.{suggest(on_error, modes)}"
-        )
+        hint = suggest(on_error, modes)
+        raise ArgumentError(f"on_error is fail, pause or continue, not {on_error!r}.{hint}")
     if executor is not None:
         if executor not in list(EXECUTORS):
             raise ArgumentError(f'executor is None, "processes" or "ray", not {executor!r}')
         executor_class(executor)
-    return Options(
-        force_execute=bool(force_execute),
-        on_error=cast(OnError, on_error),
-        max_cost=check_cap(max_cost),
-        executor=executor,
-        **given_checks(checks, skip_checks),
-    )
+    options = Options(force_execute=bool(force_execute), on_error=cast(OnError, on_error), executor=executor)
+    return options.but(max_cost=check_cap(max_cost), **given_checks(checks, skip_checks))
 
 
 def check_cap(max_cost: object) -> float | None:
@@ -130,9 +123,8 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             if same.info.working_directory:
                 directory = store.layout.stored_path(same.locate(same.info.working_directory))
         else:
-            has = (
-                "was written from outside, so it has no builders" if same else "has no draft and no instance"
-            )
+            from_outside = "was written from outside, so it has no builders"
+            has = from_outside if same else "has no draft and no instance"
             known = {*store.catalog.versions(table.id), *tables.draft_versions(store.layout, table)}
             raise NotFoundError(
                 f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance.'
@@ -173,7 +165,7 @@ def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[st
             for name, value in arguments.items():
                 if isinstance(value, str) and os.path.normpath(value) == escape(source.path):
                     moved = {**fields, "arguments": {**arguments, name: escape(now)}}
-                    builders = {**builders, source.builder: builder_text(moved)}
+                    builders = {**builders, source.builder: yaml_file.builder_text(moved)}
     return builders
 
 
@@ -204,9 +196,8 @@ def open_run(
     operation_id = operation.id if operation else None
     keywords = {"id": operation_id or PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
-    steps = load_steps(
-        job.table, job.builders, job.modules, inputs.find, keywords, lambda: row_columns(previous)
-    )
+    earlier_columns = partial(row_columns, previous)
+    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords, earlier_columns)
     if previous and operation and steps[0].builder.spec.keep_old:
         operation.require_held(previous)
     previous = None if previous and previous.archived else previous
@@ -227,27 +218,16 @@ def open_run(
         return Setup(job.modules, directory, cleanup, live)
 
     load_functions(steps, setup, str(store.layout.root), capped=budget.left is not None)
-    info = InstanceInfo(
-        table=job.table,
-        table_id=table.id,
-        version=job.version,
-        description=job.description,
-        origin=job.origin,
-        corrections=job.corrections,
-        working_directory=job.working_directory,
-        packages=package_versions(steps),
-    )
+    copied = ("table", "table_id", "version", "description", "origin", "corrections", "working_directory")
+    info = InstanceInfo(packages=package_versions(steps), **{name: getattr(job, name) for name in copied})
     if mode.ignores_corrections:
         corrections = [each for each in corrections if each.column not in computed_columns(steps)]
     only_from = job.inherited if job.options.force_execute else None
-    control = Control(
-        parent.control if parent else None,
-        operation_id if mode.is_execution else None,
-        lambda: operation.current().request if operation else None,
-    )
-    records = CallRecords(
-        store, workspace, table, operation_id, actor.author, partial(reread, reader, directory), only_from
-    )
+    above = parent.control if parent else None
+    execution_id = operation_id if mode.is_execution else None
+    control = Control(above, execution_id, lambda: operation.current().request if operation else None)
+    read_again = partial(reread, reader, directory)
+    records = CallRecords(store, workspace, table, operation_id, actor.author, read_again, only_from)
     if operation:
         pools = [pool for step in steps for pool in records.pools(step, steps)]
         pools += [pool for step in steps for pool in records.earlier_pools(step, steps)]
@@ -272,10 +252,8 @@ def _parent(actor: Actor, operation: Operation | None) -> Parent | None:
         return parent  # type: ignore[no-any-return]
     for above in ancestors(actor.store, actor.author if actor.parent else None):
         if above.arguments.get("max_cost") is not None:
-            raise BudgetError(
-                f"{above.id} has a max_cost, which cannot reach an execution "
-                "started outside its own calls' threads"
-            )
+            this = "an execution started outside its own calls' threads"
+            raise BudgetError(f"{above.id} has a max_cost, which cannot reach {this}")
     return None
 
 

@@ -124,10 +124,8 @@ class Score:
     def _pairs(self, where: Callable[[dict[str, Any]], bool] | None = None) -> list[tuple[Any, ...]]:
         """Each cell's expected label and answer."""
         has_several = len({cell["column"] for cell in self.cells}) > 1
-        return [
-            tuple(_label(each["column"], each[name], has_several) for name in ("expected", "got"))
-            for each in filter(where, self.cells)
-        ]
+        cells, sides = filter(where, self.cells), ("expected", "got")
+        return [tuple(_label(each["column"], each[side], has_several) for side in sides) for each in cells]
 
     def to_dict(self) -> dict[str, Any]:
         derived = [name for name, each in vars(Score).items() if isinstance(each, property)]
@@ -159,10 +157,8 @@ def _report(score: Score) -> Iterator[str]:
             "estimate for the table. Take a sample with another seed."
         )
     else:
-        yield (
-            "These rows were picked by hand, so this is no estimate for the whole table. "
-            "Use gold or sample for one."
-        )
+        way_out = "Use gold or sample for one."
+        yield f"These rows were picked by hand, so this is no estimate for the whole table. {way_out}"
     if score.predicted:
         predicted = f"{score.predicted_agreed:,} of {score.predicted:,}"
         answered = f"{score.agreed - score.predicted_agreed:,} of {score.total - score.predicted:,}"
@@ -244,24 +240,15 @@ def score_of(run: Run, truth: Truth) -> Score:
     near = [each for each in wrong if loosely(each["got"]) == loosely(each["expected"])]
     if truth.gold is not None and near:
         example = f"{shorten(near[0]['got'])} for {shorten(near[0]['expected'])}"
-        truth.warn(
-            run,
-            f"{counted(len(near), 'answer')} differed from the gold label only in case, "
-            f"spaces or type, and counted as wrong: {example}",
-        )
+        how = "only in case, spaces or type, and counted as wrong"
+        truth.warn(run, f"{counted(len(near), 'answer')} differed from the gold label {how}: {example}")
     rows = truth.rows
-    scored = [
-        (each, np.array(list(truth.cells[name]), np.int64))
-        for each in run.info.builders
-        for name in each.columns
-        if name in truth.cells
-    ]
+    makers = ((each, name) for each in run.info.builders for name in each.columns if name in truth.cells)
+    scored = [(each, np.array(list(truth.cells[name]), np.int64)) for each, name in makers]
     share = sum(cell["agrees"] for cell in cells) / len(cells)
     predicted = Counter(cell["column"] for cell in cells if cell.get("predicted"))
-    is_skewed = any(
-        statistics.is_too_few(predicted[name], len(expected), _predicted_share(run, name))
-        for name, expected in truth.cells.items()
-    )
+    counts = ((predicted[name], len(due), _predicted_share(run, name)) for name, due in truth.cells.items())
+    is_skewed = any(statistics.is_too_few(*each) for each in counts)
     # The cells of one row are not independent, so it is the rows that count as trials.
     interval = statistics.interval(round(share * len(rows)), len(rows))
     # Examples are picked by label, so a sample is not random without them; but their answers are unfair.
@@ -308,15 +295,10 @@ def compared(score: Score, other: Score) -> Score:
     notes = tuple(dict.fromkeys(score.notes + other.notes))
     if len(shared) < len(ours):
         notes += (f"The comparison covers the {len(shared):,} cells that both versions have",)
-    return replace(
-        score,
-        computed=score.computed + other.computed,
-        against=other.version,
-        against_agreement=sum(theirs[cell] for cell in shared) / len(shared),
-        wins=sum(lead > 0 for lead in ahead.values()),
-        losses=sum(lead < 0 for lead in ahead.values()),
-        notes=notes,
-    )
+    wins, losses = sum(lead > 0 for lead in ahead.values()), sum(lead < 0 for lead in ahead.values())
+    agreement = sum(theirs[cell] for cell in shared) / len(shared)
+    score = replace(score, computed=score.computed + other.computed, notes=notes)
+    return replace(score, against=other.version, against_agreement=agreement, wins=wins, losses=losses)
 
 
 def _cost_per_1000(run: Run, rows: Rows) -> float | None:

@@ -112,9 +112,8 @@ class TrialRuns(Mutable):
             operation.update(version=names.check_version(version))
             table = operation.lock_table(self.table, lambda table: [Lock(table.id, kind, exclusive=False)])
             if table.has_side_effects:
-                raise ArgumentError(
-                    f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
-                )
+                risk = f"a {kind} would change the world outside"
+                raise ArgumentError(f'"{table.name}" has side effects, so {risk}; execute it')
             job = (job or make_job(actor, Request(self.table, version), table)).but(options=options)
             run = open_run(actor, job, operation.workspace, operation, cleanup, mode)
             try:
@@ -136,9 +135,8 @@ class TrialRuns(Mutable):
         with self.run(version, Mode(choose_rows=truth.find, ignores_corrections=True), job) as run:
             truth.find(run)
             if run.job.from_draft and last_instance(self.actor.store, run.table, version):
-                truth.notes.append(
-                    f'The figures of "{version}" are those of its draft, and not of its committed instance'
-                )
+                note = f'The figures of "{version}" are those of its draft, and not of its committed instance'
+                truth.notes.append(note)
             return score_of(run, truth)
 
 

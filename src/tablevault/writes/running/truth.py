@@ -9,7 +9,6 @@ import numpy as np
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import CallPlace, Cells
-from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, FieldError, TableReferenceError, counted, suggest, warn
@@ -81,15 +80,13 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
         step = next(step for step in run.steps if column in step.builder.columns)
         resolver = run.resolver(step, own)
         try:
-            part = parse_value(step.row.written_out(reference) if step.row else reference)
+            part = syntax.parse_value(step.row.written_out(reference) if step.row else reference)
             resolved = resolver.resolve(part, rows)
         except (TableReferenceError, FieldError) as error:
             raise TableReferenceError(f"gold: {error}") from None
         if not isinstance(resolved, Cells) or not syntax.varies(part):
-            raise ArgumentError(
-                "gold must be a reference to one cell for each row, "
-                f'such as "<<bank.label[self.key]>>", not {shorten(reference)}'
-            )
+            wanted = 'a reference to one cell for each row, such as "<<bank.label[self.key]>>"'
+            raise ArgumentError(f"gold must be {wanted}, not {shorten(reference)}")
         truth.sources += [edge_of(None, "gold", each).instance_id for each in resolver.uses]
         values = resolved.column(CallPlace()).values()
         labels = zip(rows.tolist(), values, strict=True)
@@ -97,9 +94,8 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
         _match_choices(run, step, column, truth)
     truth.left_out = len(rows) - len(truth.rows)
     if not len(truth.rows):
-        raise ArgumentError(
-            f"none of the {len(rows):,} rows has a gold label, so there is nothing to score against"
-        )
+        why = f"none of the {len(rows):,} rows has a gold label"
+        raise ArgumentError(f"{why}, so there is nothing to score against")
     if truth.left_out:
         truth.notes.append(f"Left out: {counted(truth.left_out, 'row')} with no gold label")
 
@@ -110,15 +106,12 @@ def _by_column(run: Run, gold: str | Mapping[str, str]) -> Mapping[str, str]:
         labelled = [name for step in run.steps[1:] if _choices(step) for name in step.builder.columns]
         if len(clear := labelled or computed) != 1:
             example = f'{{"{(clear or ["COLUMN"])[0]}": {gold!r}}}'
-            raise ArgumentError(
-                f"say which column the gold labels are for, as in gold={example}.{suggest('', computed)}"
-            ).advising("gold")
+            message = f"say which column the gold labels are for, as in gold={example}."
+            raise ArgumentError(message + suggest("", computed)).advising("gold")
         return {clear[0]: gold}
     if not isinstance(gold, Mapping) or not gold:
-        raise ArgumentError(
-            f"gold takes a reference, or a dict of them by column, not {shorten(gold)}. "
-            "Ingest the labels first"
-        )
+        wanted = "a reference, or a dict of them by column"
+        raise ArgumentError(f"gold takes {wanted}, not {shorten(gold)}. Ingest the labels first")
     for name in gold:
         if name not in computed:
             hint = suggest(name, computed)
@@ -166,46 +159,35 @@ def _read_verdicts(run: Run, truth: Truth) -> None:
     computed, renames = computed_columns(run.steps), renames_in(run.steps)
     standing = standing_corrections(run.caller.layout, run.table, run.job.corrections, renames)
     if not (given := [each for each in standing if each.column in computed]):
-        raise ArgumentError(
-            f'table "{run.table.name}" has no corrections of computed cells to score against; '
-            "add some with correct or confirm, or pass gold"
-        )
+        why = f'table "{run.table.name}" has no corrections of computed cells to score against'
+        raise ArgumentError(f"{why}; add some with correct or confirm, or pass gold")
     truth.has_confirmations = any(each.confirmed for each in given)
     scored = {(run.table.id, name) for name in computed | {each.old for each in renames}}
-    given = [
-        each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in scored))
-        for each in given
-    ]
+    judged = (tuple(c for c in each.judged if (c.table_id, c.column) not in scored) for each in given)
+    given = [each.but(judged=cells) for each, cells in zip(given, judged, strict=True)]
     for step in run.steps[1:]:
         cases = list(placed(given, step.builder.columns, own))
         applied = run.check_verdicts(step, [use for _, use in step.uses], own, cases, Verdicts())
         truth.cells |= {name: dict(sorted(cells.items())) for name, cells in applied.cells.items() if cells}
     if not truth.cells:
-        raise ArgumentError(
-            f'every correction of "{run.table.name}" has lapsed or lost its row, '
-            "so there is nothing to score against"
-        )
+        why = f'every correction of "{run.table.name}" has lapsed or lost its row'
+        raise ArgumentError(f"{why}, so there is nothing to score against")
     order = sample_of(own, sample, seed).tolist()
     starts = {name: unbroken_start(order, cells) for name, cells in truth.cells.items()}
     if sample is None:
-        truth.is_random = all(
-            len(start) == len(truth.cells[name]) >= min(_FEWEST_UNASKED, own.length)
-            for name, start in starts.items()
-        )
+        fewest = min(_FEWEST_UNASKED, own.length)
+        truth.is_random = all(len(starts[name]) == len(due) >= fewest for name, due in truth.cells.items())
         return
-    truth.cells = {
-        name: {row: truth.cells[name][row] for row in start} for name, start in starts.items() if start
-    }
+    starts = {name: start for name, start in starts.items() if start}
+    truth.cells = {name: {row: truth.cells[name][row] for row in start} for name, start in starts.items()}
     if not truth.cells:
         raise ArgumentError(
             f"the first row of the sample, {shorten(own.key(order[0]))}, is neither confirmed nor corrected. "
             f"Check the rows of preview(sample={sample}, seed={seed}) in their order, or leave sample out"
         ).advising("sample", "seed")
     if (checked := min(map(len, truth.cells.values()))) < len(order):
-        next_key = shorten(own.key(order[checked]))
-        truth.notes.append(
-            f"Only the first {checked:,} rows of the sample count, since row {next_key} is not checked yet"
-        )
+        why = f"row {shorten(own.key(order[checked]))} is not checked yet"
+        truth.notes.append(f"Only the first {checked:,} rows of the sample count, since {why}")
 
 
 def model_texts(run: Run, step: Step, chosen: list[int]) -> tuple[list[str], list[list[str]], list[str]]:
