@@ -10,10 +10,8 @@ from tablevault.provenance.sources import InstanceSource, source_so_far
 from tablevault.store import names, tables
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.lookup import current_instance
-from tablevault.store.names import Names, as_names
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Transaction
-from tablevault.store.tables import current_version
 from tablevault.values.text import shorten
 from tablevault.writes.protocol import Operation
 
@@ -21,13 +19,12 @@ if TYPE_CHECKING:
     from tablevault.reads.checks import BrokenCheck
 
 
-def given_checks(checks: Names, skip_checks: str | None) -> dict[str, Any]:
+def given_checks(checks: names.Names, skip_checks: str | None) -> dict[str, Any]:
     """The two arguments as an operation logs them. Its commit reads them from there."""
     if skip_checks is not None and not (isinstance(skip_checks, str) and skip_checks.strip()):
-        raise ArgumentError(
-            f"skip_checks is the reason to publish all the same, and not {shorten(skip_checks)}"
-        )
-    listed = tuple(each.strip().rstrip(";") for each in as_names("checks", checks))
+        given = shorten(skip_checks)
+        raise ArgumentError(f"skip_checks is the reason to publish all the same, and not {given}")
+    listed = tuple(each.strip().rstrip(";") for each in names.as_names("checks", checks))
     return {"checks": None if checks is None else listed, "skip_checks": skip_checks}
 
 
@@ -64,7 +61,7 @@ def judge(operation: Operation, instance: InstanceBuilder) -> CheckError | None:
     info, catalog = instance.info, operation.store.catalog
     instance.update(failed_checks=msgspec.UNSET)
     table = catalog.table(info.table_id)
-    if table is None or (current := current_version(catalog, table)) not in (None, info.version):
+    if table is None or (current := tables.current_version(catalog, table)) not in (None, info.version):
         return None
     if not (broken := run_checks(operation, table, source_so_far(instance), raises=not info.edited)):
         return None

@@ -93,36 +93,18 @@ def committing_if_changed(
 
 def _content(info: InstanceInfo, job: Job | None) -> Any:
     """What counts as a change: of the modules, only the job's new ones; and calls, only if it is forced."""
-    modules = {f"code/{name}.py" for name in job.new_modules} if job else set()
-    files = {path for path in info.checksums if path.startswith("builders/") or path in modules}
+    code = {f"code/{name}.py" for name in job.new_modules} if job else set()
     return (
-        {path: info.checksums[path] for path in files},
+        {path: each for path, each in info.checksums.items() if path.startswith("builders/") or path in code},
         [(column.name, column.digest, column.marks) for column in info.schema],
-        [
-            (
-                builder.name,
-                builder.pool,
-                builder.outside,
-                builder.helpers,
-                builder.own_code and builder.own_code.digest,
-                builder.calls if job and job.options.force_execute else None,
-                builder.cascade and builder.cascade.state,
-                builder.trace and builder.trace.revision,
-            )
-            for builder in info.builders
-        ],
+        [(each.name, each.pool, each.outside, each.helpers) for each in info.builders],
+        [each.own_code and each.own_code.digest for each in info.builders],
+        [each.calls for each in info.builders] if job and job.options.force_execute else None,
+        [(each.cascade and each.cascade.state, each.trace and each.trace.revision) for each in info.builders],
         sorted(repr((e.builder, e.table, e.table_id, e.selector, e.columns)) for e in info.lineage),
         [(source.path, source.checksum) for source in info.sources],
-        (
-            info.status,
-            info.corrections,
-            info.primary_key,
-            info.unsettled,
-            info.unjoined,
-            info.metadata,
-            info.failed_checks,
-        ),
-        any(note.kind is NoteKind.CONFLICT for note in info.typed_notes),
+        (info.status, info.corrections, info.primary_key, info.metadata, info.failed_checks),
+        (info.unsettled, info.unjoined, any(note.kind is NoteKind.CONFLICT for note in info.typed_notes)),
     )
 
 

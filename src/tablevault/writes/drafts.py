@@ -136,15 +136,13 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
     if draft is None:
         others = tables.draft_versions(store.layout, table)
         also = f" It has drafts of: {', '.join(others)}." if others else ""
-        raise NotFoundError(
-            f'table "{table.name}" has no draft of version "{version}"; '
-            f"open one with create_instance({arguments}).{also}"
-        ).advising(create_instance=table.name)
+        way_out = f"open one with create_instance({arguments}).{also}"
+        message = f'table "{table.name}" has no draft of version "{version}"; {way_out}'
+        raise NotFoundError(message).advising(create_instance=table.name)
     if draft.external != external:
         takes = "builders, and not write_instance" if external else "write_instance, and has no builders"
-        raise ArgumentError(
-            f'the draft of "{table.name}" takes {takes}; replace it with create_instance({arguments})'
-        ).advising(create_instance=table.name)
+        message = f'the draft of "{table.name}" takes {takes}; replace it with create_instance({arguments})'
+        raise ArgumentError(message).advising(create_instance=table.name)
     return draft
 
 

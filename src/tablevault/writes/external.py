@@ -23,7 +23,6 @@ from tablevault.store.corrections import add_corrections, standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
 from tablevault.store.marks import Mark
-from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.records import COPY_FIELD, Edge, InstanceInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
@@ -49,7 +48,7 @@ class Write(Record, frozen=True):
     table: str
     version: str
     description: str
-    primary_key: Names
+    primary_key: names.Names
     dtypes: Mapping[str, Any] | None
     process_id: str | None
     checking: Mapping[str, Any] = {}
@@ -73,7 +72,7 @@ class Write(Record, frozen=True):
     def key(self, base: Instance | None) -> list[str]:
         """The primary key that is given, or else that of the instance which the write goes over."""
         if self.primary_key is not None:
-            return as_names("primary_key", self.primary_key)
+            return names.as_names("primary_key", self.primary_key)
         return list(base.info.primary_key) if base else []
 
     def previous(self, store: Store) -> Instance | None:
@@ -90,7 +89,7 @@ class Write(Record, frozen=True):
             raise ArgumentError(f'cannot write "{self.table}": {error}') from None
 
 
-def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
+def write_instance(actor: Actor, write: Write, dependencies: names.Names) -> str:
     store, logged = actor.store, {"table": write.table, "description": write.description, **write.checking}
     with operate(actor, "write_instance", write.process_id, **logged) as operation, write.naming_errors():
         frame = frame_of(write.data)
@@ -99,7 +98,7 @@ def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
         base = _base(operation, write, table)
         key = write.key(base)
         frame = _admitted(operation, table, typed(operation, write, frame, base), key, base)
-        description = check_text("description", write.description) or draft.description
+        description = names.check_text("description", write.description) or draft.description
         edges, edit = _dependencies(operation, dependencies), None
         edges += copied_from(store, write.data, {table.id, *(edge.table_id for edge in edges)})
         if base and base.info.builders and key and tuple(key) == base.info.primary_key:
@@ -158,11 +157,11 @@ def copied_from(store: Store, data: Any, known: Collection[str | None]) -> tuple
     return tuple(edge_to(each).but(field=COPY_FIELD) for each in sources if each.table.id not in known)
 
 
-def _dependencies(operation: Operation, dependencies: Names) -> tuple[Edge, ...]:
+def _dependencies(operation: Operation, dependencies: names.Names) -> tuple[Edge, ...]:
     store, version = operation.store, operation.info.version
     inputs = Inputs(store.for_reader(version), partial(metadata_frame, store), hold=operation.hold)
     resolver = Resolver(inputs.find)
-    for name in as_names("dependencies", dependencies):
+    for name in names.as_names("dependencies", dependencies):
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):
             find_table(store, name)
         resolver.check(parse_value(name if "<<" in name else f"<<{name}>>"))
@@ -187,7 +186,9 @@ def typed(operation: Operation, write: Write, frame: Frame, base: Instance | Non
     with_files |= {info.name for info in before if info.encoding == "artifact" and info.name not in kinds}
     columns = dict(frame.columns)
     for name, column in frame.columns.items():
-        if name in with_files or _has_stored_paths(operation, column):
+        # A path that a read of this vault gave is an artifact, whatever column it has been put in.
+        first = column.array.drop_null()[:1].to_pylist() if column.type_name == "string" else []
+        if name in with_files or (first and operation.store.layout.artifact_name(first[0])):
             columns[name] = _artifacts(operation, write.table, name, column)
     columns = with_dtypes(columns, kinds)
     for name in key:
@@ -208,12 +209,6 @@ def _admitted(
     rows = admit(batch, key, {}, leave_out, keeps_failed=False, nullable=nullable)
     operation.update(notes=(left_out_text(rows.left_out),) if rows.left_out else ())
     return Frame({name: cells.whole() for name, cells in rows.columns.items()}, rows.length)
-
-
-def _has_stored_paths(operation: Operation, column: Column) -> bool:
-    """A path that a read of this vault gave is an artifact, whatever column it has been put in."""
-    first = column.array.drop_null()[:1].to_pylist() if column.type_name == "string" else []
-    return bool(first and operation.store.layout.artifact_name(first[0]))
 
 
 def _artifacts(operation: Operation, table: str, name: str, column: Column) -> Column:

@@ -43,9 +43,8 @@ def promote(operation: Operation, name: str | None, version: str | None) -> None
 def _check_can_promote_alone(store: Store, table: TableInfo, version: str) -> None:
     if table.has_one_instance:
         why = "has side effects" if table.has_side_effects else "is single_active"
-        raise ArgumentError(
-            f'"{table.name}" {why}, so only its newest instance can be read, whatever its version'
-        )
+        outcome = "only its newest instance can be read, whatever its version"
+        raise ArgumentError(f'"{table.name}" {why}, so {outcome}')
     if (instance := find_instance(store, table, version=version)).info.is_rejected:
         return  # its checks refuse it
     for edge, source in Inspector(store).upstream(instance):

@@ -21,6 +21,7 @@ from tablevault.store.tables import draft_versions
 from tablevault.values.text import as_json, printable
 
 AnyPath = str | os.PathLike[str]
+LocksOf = Callable[[TableInfo], Iterable[Lock]]
 
 LOCK_WAIT = 3.0
 MAX_DEPTH = 16
@@ -60,17 +61,15 @@ class Operation(ClaimedOperation):
         deadline = time.monotonic() + LOCK_WAIT
         while True:
             with self.store.transaction() as transaction:
-                holders = [
-                    (lock, each) for lock in locks for each in catalog.holders(lock) if each != self.id
-                ]
-                if not holders:
+                held = [(lock, each) for lock in locks for each in catalog.holders(lock) if each != self.id]
+                if not held:
                     catalog.put_operation(self.current())
                     catalog.add_locks(self.id, locks)
                     if then:
                         then(transaction)
                     return
             is_recovered = recover(self.store)
-            lock, holder_id = holders[0]
+            lock, holder_id = held[0]
             holder = catalog.operation(holder_id)
             if holder is None or holder.status not in UNFINISHED:
                 continue
@@ -102,20 +101,14 @@ class Operation(ClaimedOperation):
         table = self.store.catalog.table(lock.scope)
         thing = f'table "{table.name}"' if table else f'the {lock.scope} "{lock.resource}"'
         on = f' of "{holder.table}"' if holder.table else ""
-        who = f"{holder.id} ({holder.kind}{on} by {holder.root_author}, {holder.status})"
+        held = f"{thing} is held by {holder.id} ({holder.kind}{on} by {holder.root_author}, {holder.status})"
         if is_ancestor:
-            return LockError(
-                f"{thing} is held by {who}, which started this operation; write to another table"
-            )
+            return LockError(f"{held}, which started this operation; write to another table")
         way_out = "wait_process" if holder.status == "running" else "resume_process"
-        return LockError(
-            f"{thing} is held by {who}. "
-            f'Let it finish with {way_out}("{holder.id}"), or end it with stop_process("{holder.id}").'
-        ).advising(**{way_out: holder.id}, stop_process=holder.id)
+        advice = f'Let it finish with {way_out}("{holder.id}"), or end it with stop_process("{holder.id}").'
+        return LockError(f"{held}. {advice}").advising(**{way_out: holder.id}, stop_process=holder.id)
 
-    def lock_table(
-        self, name: str, locks: Callable[[TableInfo], Iterable[Lock]], **options: Any
-    ) -> TableInfo:
+    def lock_table(self, name: str, locks: LocksOf, **options: Any) -> TableInfo:
         """Find a table and lock parts of it. Gives the table as it is once the locks are held."""
         while True:
             table = find_table(self.store, name)
@@ -126,11 +119,7 @@ class Operation(ClaimedOperation):
                 return locked
 
     def lock_draft(
-        self,
-        name: str,
-        version: str,
-        more: Callable[[TableInfo], list[Lock]] = lambda table: [],
-        **options: Any,
+        self, name: str, version: str, more: LocksOf = lambda table: [], **options: Any
     ) -> TableInfo:
         """Lock a version's draft, taking it over from the author's own unfinished execution."""
         self.update(version=names.check_version(version))
@@ -156,9 +145,8 @@ class Operation(ClaimedOperation):
 
     def require_held(self, instance: Instance) -> None:
         if not self.hold(instance):
-            raise NotFoundError(
-                f'instance {instance.info.id} of "{instance.table.name}" was deleted or altered just now'
-            )
+            which = f'instance {instance.info.id} of "{instance.table.name}"'
+            raise NotFoundError(f"{which} was deleted or altered just now")
 
     def update(self, **changes: Any) -> None:
         self.info = self.info.but(**changes)
@@ -197,9 +185,8 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
         _check_unused(actor, operation_id)
     # Only a process that is clearing leftovers can hold a new id, and it will let go.
     if (liveness := store.claim(operation_id, wait=-1 if process_id is None else LOCK_WAIT)) is None:
-        raise ProcessError(f"operation {operation_id} is running; wait for it with wait_process").advising(
-            wait_process=operation_id
-        )
+        message = f"operation {operation_id} is running; wait for it with wait_process"
+        raise ProcessError(message).advising(wait_process=operation_id)
     table = arguments.pop("table", None)
     info = OperationInfo(
         id=operation_id,
@@ -239,12 +226,10 @@ def _check_unused(actor: Actor, operation_id: str) -> None:
     if (found := actor.store.catalog.operation(operation_id)) is None or found.abandoned:
         return
     if found.status in UNFINISHED:
-        raise ProcessError(
-            f'{operation_id} is a {found.status} {found.kind} of "{found.table}"; resume or stop it'
-        )
-    raise ProcessError(
-        f"operation {operation_id} has {found.status} already; use a new id, from generate_process_id()"
-    )
+        what = f'a {found.status} {found.kind} of "{found.table}"'
+        raise ProcessError(f"{operation_id} is {what}; resume or stop it")
+    way_out = "use a new id, from generate_process_id()"
+    raise ProcessError(f"operation {operation_id} has {found.status} already; {way_out}")
 
 
 @contextmanager

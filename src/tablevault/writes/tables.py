@@ -12,7 +12,6 @@ from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance
-from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.store import Transaction
@@ -42,22 +41,18 @@ class TableWrites(Writes):
         logged = {"table": table_name, "description": description, **flags}
         with self._operate("create_table", process_id, **logged) as operation:
             table = new_table(operation, table_name, names.new_table_id())
-            table = table.but(description=check_text("description", description), **flags)
+            table = table.but(description=names.check_text("description", description), **flags)
             with operation.commit() as transaction:
                 found = self._store.catalog.table_named(table_name)
                 if found is None or names.normal(found.name) != names.normal(table_name):
                     tables.create(transaction, operation.workspace, table)
-                elif not exist_ok:
-                    raise ArgumentError(
-                        f'table "{found.name}" exists already; pass exist_ok=True to use it'
-                    ).advising("exist_ok")
                 else:
-                    table = found
+                    table, exists = found, f'table "{found.name}" exists already'
+                    if not exist_ok:
+                        raise ArgumentError(f"{exists}; pass exist_ok=True to use it").advising("exist_ok")
                     for flag, wanted in flags.items():
                         if wanted and not getattr(found, flag):
-                            raise ArgumentError(
-                                f'table "{found.name}" exists already, without {flag}, which cannot change'
-                            )
+                            raise ArgumentError(f"{exists}, without {flag}, which cannot change")
                 operation.update(table=table.name, table_id=table.id)
         return operation.id
 
@@ -94,10 +89,9 @@ class TableWrites(Writes):
         """Delete an instance's data and artifacts, and the recorded results that only it used."""
         logged = {"table": table_name, "instance_id": instance_id}
         with self._operate("delete_instance", process_id, **logged) as operation:
-            check_text("instance_id", instance_id)
-            table = operation.lock_table(
-                table_name, lambda table: [Lock(table.id, instance_id)] if names.is_id(instance_id) else []
-            )
+            names.check_text("instance_id", instance_id)
+            is_id = names.is_id(instance_id)
+            table = operation.lock_table(table_name, lambda t: [Lock(t.id, instance_id)] if is_id else [])
             instance = find_instance(self._store, table, instance_id)
             with operation.commit(instance_id=instance_id, version=instance.info.version) as transaction:
                 archive_instance(operation, transaction, instance)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tablevault.builders.builder import INDEX_PREFIX
@@ -83,16 +84,12 @@ class Building(Writes):
         index = RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit)
         found = store.catalog.table_named(names.check_table_name(table_name))
         if not isinstance(columns, Mapping | None):
-            raise ArgumentError(
-                "columns takes a dict from each column's name to call(...), llm(...), embed(...) "
-                "or a reference"
-            )
+            kinds = "call(...), llm(...), embed(...) or a reference"
+            raise ArgumentError(f"columns takes a dict from each column's name to {kinds}")
         for name, selector in index.tables_read():
             if found and selector is None and store.catalog.table_named(name) == found:
-                raise ArgumentError(
-                    f'"{found.name}" cannot take its rows from itself, as the new columns would replace '
-                    "its own; build a table with another name"
-                )
+                why = "the new columns would replace its own; build a table with another name"
+                raise ArgumentError(f'"{found.name}" cannot take its rows from itself, as {why}')
         previous = previous_instance(store, found, names.check_version(version)) if found else None
         written = Written(found.id if found else names.new_table_id(), version, previous)
         columns = columns and {key: _checked(key, each)[1] for key, each in columns.items()}
@@ -184,32 +181,23 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
     if callable(recipe):
         return made, call(recipe)
     if isinstance(recipe, str) and names_a_cell(recipe):
-        if _is_whole_column(recipe):
-            cell = f"{recipe.strip().removesuffix('>>')}[self.key]>>"
-            raise ArgumentError(
-                f'column "{made[0]}" would hold all of {recipe.strip()} in every row. For this row\'s cell, '
-                f"write {cell}; for the whole list, add [index::0:]"
-            )
+        with suppress(TableReferenceError):  # checking the builder says what is wrong, and where
+            part, whole = parse_value(recipe), recipe.strip()
+            if isinstance(part, Reference) and part.columns and not (part.conditions or part.braces):
+                raise ArgumentError(
+                    f'column "{made[0]}" would hold all of {whole} in every row. For this row\'s cell, '
+                    f"write {whole.removesuffix('>>')}[self.key]>>; for the whole list, add [index::0:]"
+                )
         return made, Recipe({"builder_type": "CopyBuilder", "value": recipe})
     if not isinstance(recipe, Recipe):
         given = shorten(recipe) if isinstance(recipe, str) else type(recipe).__name__
-        raise ArgumentError(
-            f'column "{made[0]}" needs a function, call(...), llm(...) or embed(...), or a cell to '
-            f'copy, such as "{{text}}", not {given}'
-        )
+        wanted = 'a function, call(...), llm(...) or embed(...), or a cell to copy, such as "{text}"'
+        raise ArgumentError(f'column "{made[0]}" needs {wanted}, not {given}')
     return made, recipe
 
 
 def names_a_cell(text: str) -> bool:
     return "<<" in text or bool(re.search(r"\{[^{}]+\}", text))
-
-
-def _is_whole_column(text: str) -> bool:
-    try:
-        part = parse_value(text)
-    except TableReferenceError:  # checking the builder says what is wrong, and where
-        return False
-    return isinstance(part, Reference) and bool(part.columns) and not (part.conditions or part.braces)
 
 
 def _builder_name(columns: list[str], taken: Collection[str]) -> str:

@@ -15,27 +15,18 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import load_steps
 from tablevault.errors import ArgumentError, BuilderError, suggest, warn
 from tablevault.formats import yaml_file
-from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.provenance.sources import NotKnownYet, finder
 from tablevault.reads.staleness import Inspector
 from tablevault.store import disk, lookup, names
 from tablevault.store.layout import is_vault
-from tablevault.store.names import refuse_url
 from tablevault.store.store import Store
 from tablevault.store.tables import BUILDER_SUFFIXES
 from tablevault.values.records import Mutable, Record
 from tablevault.writes import drafts
+from tablevault.writes.build import index_builder
 from tablevault.writes.build.build import Written, names_a_cell
-from tablevault.writes.build.index_builder import (
-    LIMITS,
-    Find,
-    RowOptions,
-    is_query,
-    tables_in_fields,
-    tables_in_query,
-    tables_read,
-)
+from tablevault.writes.build.index_builder import LIMITS, Find, RowOptions, is_query
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
 from tablevault.writes.checking import given_checks
 from tablevault.writes.protocol import AnyPath, operate
@@ -45,7 +36,7 @@ OPTIONS = tuple(each.name for each in fields(RowOptions))
 
 
 class ShortFile(Record, frozen=True):
-    file: BuilderFile
+    file: yaml_file.BuilderFile
     options: dict[str, Any]
     """Those of `RowOptions` that it gives."""
     columns: dict[str | tuple[str, ...], Any] | None
@@ -58,20 +49,20 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"\s*<<|\{[^{}]+\}$", value))
 
 
-def _has_columns(file: BuilderFile) -> bool:
+def _has_columns(file: yaml_file.BuilderFile) -> bool:
     """Whether it is a short file, and not one builder or some other YAML."""
     nested = file.fields.get("columns")
     values = [*file.fields.values(), *(nested.values() if isinstance(nested, dict) else ())]
     return file.fields.keys().isdisjoint(("builder_type", "changed_columns")) and any(map(_is_column, values))
 
 
-def _has_rows(file: BuilderFile) -> bool:
+def _has_rows(file: yaml_file.BuilderFile) -> bool:
     rows = file.fields.get("rows")
     has_more = _has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
     return "builder_type" not in file.fields and isinstance(rows, str) and (has_more or is_query(rows))
 
 
-def read_short_file(file: BuilderFile) -> ShortFile:
+def read_short_file(file: yaml_file.BuilderFile) -> ShortFile:
     """Columns stand at the top, beside `rows` and its options, or else under `columns`."""
     options, given, checks = {}, dict[tuple[str, ...], Any](), None
     for name, value in file.fields.items():
@@ -122,15 +113,16 @@ class TableFiles(Mutable):
         return written.builders
 
     def tables_read(self) -> Iterator[tuple[str, str | None]]:
-        yield from tables_read(self.name, self.texts)
+        yield from index_builder.tables_read(self.name, self.texts)
         for each in self.short:
             if each.options:
                 yield from _rows(each).tables_read()
             if isinstance(where := each.options.get("where"), str):
-                yield from tables_in_query(f"select 1 where {where}")
-            yield from tables_in_fields(each.file, each.options)
+                yield from index_builder.tables_in_query(f"select 1 where {where}")
+            yield from index_builder.tables_in_fields(each.file, each.options)
             for value in (each.columns or {}).values():
-                yield from tables_in_fields(each.file, value if isinstance(value, dict) else {"value": value})
+                given = value if isinstance(value, dict) else {"value": value}
+                yield from index_builder.tables_in_fields(each.file, given)
 
 
 def _rows(short: ShortFile) -> RowOptions:
@@ -199,7 +191,7 @@ def read_folder(actor: Actor, folder: AnyPath, version: str | None) -> Workflow:
     """
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
-    refuse_url(folder, "the workflow folder")
+    names.refuse_url(folder, "the workflow folder")
     store, root = actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
     if not os.path.isdir(root):
         raise ArgumentError(f"there is no workflow folder {root}")
@@ -218,9 +210,9 @@ def read_folder(actor: Actor, folder: AnyPath, version: str | None) -> Workflow:
         )
     modules = {name: text for name, text in read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
-    workflow = _upstream_first(known)
-    _check(actor, workflow, Inspector(store).modules | modules, version)
-    return Workflow(str(root), modules, workflow)
+    workflow = Workflow(str(root), modules, _upstream_first(known))
+    _check(actor, workflow, version)
+    return workflow
 
 
 def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[str]:
@@ -265,11 +257,9 @@ def _upstream_first(known: Mapping[str, TableFiles]) -> dict[str, TableFiles]:
         raise BuilderError(f"the workflow's tables make a cycle: {cycle}") from None
 
 
-def _check(
-    actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str | None
-) -> None:
-    """Raise for a fault that no earlier table's rows could mend. `workflow` is upstream first."""
-    store = actor.store
+def _check(actor: Actor, workflow: Workflow, version: str | None) -> None:
+    """Raise for a fault that no earlier table's rows could mend."""
+    store, modules = actor.store, Inspector(actor.store).modules | workflow.modules
     coming: dict[str, Source | None] = {}
     """Each table as its builders will make it; None where its columns depend on data."""
     makes_tables = any(uses_name(name, text, "current_vault") for name, text in modules.items())
@@ -284,7 +274,7 @@ def _check(
         source = finder(store, version)(name, selector)
         return _outline(name, source.names, source.primary_key)
 
-    for name, files in workflow.items():
+    for name, files in workflow.tables.items():
         try:
             texts = files.builders(store, lookup.version_meant(store, name, version), find)
             steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})

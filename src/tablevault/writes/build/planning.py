@@ -3,7 +3,6 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from tablevault.builders.references.source import Source
@@ -56,12 +55,8 @@ def _add_stale(planner: "Planner", store: Store, name: str | None, version: str 
     """Plan what a `refresh` would execute."""
     inspector, lost = Inspector(store), LostSources(store)
     for instance, request in refresh_requests(store, name, version):
-        if (
-            instance is None
-            or planner.reads_planned(instance)
-            or instance.info.reads_database
-            or inspector.staleness(instance).reasons
-        ):
+        is_due = instance is None or planner.reads_planned(instance) or instance.info.reads_database
+        if is_due or (instance and inspector.staleness(instance).reasons):
             try:
                 planner.add(request)
             except TableVaultError as error:
@@ -112,9 +107,8 @@ class Planner:
         run = open_run(actor, job, workspace, None, self._cleanup, Mode(dry=True), self.tables)
         index = run.steps[0].builder
         if table.has_side_effects and not index.is_free:
-            raise ArgumentError(
-                f'"{table.name}" has side effects, and a plan would run its index builder {index.name}'
-            )
+            why = f"a plan would run its index builder {index.name}"
+            raise ArgumentError(f'"{table.name}" has side effects, and {why}')
         if self.plans and not index.is_free and reads_pending_cells(run.steps[0]):
             raise NotKnownYet  # it may cost money, and would be given only some of its input
         try:
@@ -132,10 +126,14 @@ class Planner:
             author, now = self._actor.author, names.now()
             table = TableInfo(id=names.new_table_id(), name=name, author=author, operation="", created=now)
             self.tables.new_tables[table.id] = table
+
+        def find(source: str, selector: str | None) -> Source:
+            planned = self.tables.find(store.for_reader(version), source, selector)
+            return InstanceSource(planned) if planned else finder(store, version)(source, selector)
+
         try:
             if files:
-                builders = files.builders(store, version, partial(self._find, version))
-                request = request.but(builders=builders)
+                request = request.but(builders=files.builders(store, version, find))
             run = self.dry_run(request, table)
         except (NotKnownYet, TableVaultError) as error:
             # With rows missing upstream, a column that they would bring may be missing too.
@@ -155,10 +153,6 @@ class Planner:
         folder = run.instance.stage(is_planned=True)
         staged = _StagedInstance(store.layout, table, run.info, place=folder, objects=run.workspace.objects)
         self.tables.instances.setdefault(table.id, {})[version] = staged
-
-    def _find(self, version: str, name: str, selector: str | None) -> Source:
-        planned = self.tables.find(self._actor.store.for_reader(version), name, selector)
-        return InstanceSource(planned) if planned else finder(self._actor.store, version)(name, selector)
 
 
 def _keep_spend(actor: Actor, run: Run) -> None:

@@ -77,14 +77,11 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
     from tablevault.builders.references.syntax import escape
 
     if by_position:
-        raise BuilderError(
-            f"call takes the function's arguments by name, as in {_by_name(function, by_position)}"
-        )
+        example = _by_name(function, by_position)
+        raise BuilderError(f"call takes the function's arguments by name, as in {example}")
     live = {name: value for name, value in arguments.items() if isinstance(value, Resource)}
-    fields: dict[str, Any] = {
-        "builder_type": "ColumnBuilder",
-        "arguments": {name: value for name, value in arguments.items() if name not in live},
-    }
+    plain = {name: value for name, value in arguments.items() if name not in live}
+    fields: dict[str, Any] = {"builder_type": "ColumnBuilder", "arguments": plain}
     if live:
         fields["resources"] = {name: escape(each.version) for name, each in live.items()}
     if str(getattr(function, "__module__", "")).startswith(_BUILT_IN_PACKAGE):

@@ -47,9 +47,8 @@ def take_file(layout: Layout, objects: Objects, value: Any) -> Artifact | None:
     if value is None:
         return None
     if type(value) is not str or "\0" in value or not os.path.isfile(value):
-        raise ArtifactError(
-            f"an artifact cell takes the path of a file, but there is none at {shorten(value, 200)}"
-        )
+        path = shorten(value, 200)
+        raise ArtifactError(f"an artifact cell takes the path of a file, but there is none at {path}")
     if not os.access(value, os.R_OK):
         raise ArtifactError(f"the file {value} cannot be read")
     name = layout.artifact_name(os.path.normpath(value)) or os.path.basename(value)

@@ -14,18 +14,10 @@ from tablevault.provenance.keys import find_row, find_rows_by_key, key_texts, ro
 from tablevault.provenance.sources import InstanceCache, InstanceSource
 from tablevault.reads.explain.made_by import unedited
 from tablevault.reads.processes import find_operation
-from tablevault.store import names, tables
-from tablevault.store.corrections import (
-    add_corrections,
-    correction_history,
-    find_correction,
-    open_conflicts,
-    standing_corrections,
-)
+from tablevault.store import corrections, names, tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
 from tablevault.store.marks import as_mark
-from tablevault.store.names import check_text
 from tablevault.store.records import Correction, OperationInfo, Restoration
 from tablevault.store.store import Store
 from tablevault.values import tagged
@@ -88,7 +80,7 @@ class CorrectionWrites(Writes):
                 raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)
 
-        return self._edit_latest("correct", table_name, column, change, process_id, version, reason)
+        return self._edit("correct", table_name, column, change, process_id, version, reason)
 
     def confirm(
         self,
@@ -119,7 +111,7 @@ class CorrectionWrites(Writes):
                 raise ArgumentError(f"{cell} is failed, so it has no value to confirm; correct it")
             if version is None and seen is None:
                 _refuse_beside_a_draft(base)
-            disputed = open_conflicts(base.layout, base.table)
+            disputed = corrections.open_conflicts(base.layout, base.table)
             settled = {row for row, mark in marks.items() if mark.kind.holds and mark.note not in disputed}
             new = [row for row in rows if row not in settled]
             note = f"confirmed {counted(len(new), 'cell')}"
@@ -133,7 +125,7 @@ class CorrectionWrites(Writes):
                 if chosen:
                     edit.correct({column: chosen}, reason, confirms=confirms)
 
-        return self._edit_latest("confirm", table_name, column, change, process_id, version, reason)
+        return self._edit("confirm", table_name, column, change, process_id, version, reason)
 
     def withdraw_correction(
         self,
@@ -159,7 +151,7 @@ class CorrectionWrites(Writes):
             if undoing is not None:
                 return _undo(edit, key, column, find_operation(self._store, undoing), seen)
             base = edit.base
-            standing = standing_corrections(base.layout, base.table, None, base.info.renames)
+            standing = corrections.standing_corrections(base.layout, base.table, None, base.info.renames)
             standing = [each for each in standing if each.column == column]
             try:
                 _check_correctable(base, column)
@@ -173,11 +165,9 @@ class CorrectionWrites(Writes):
                 raise NotFoundError(f"{_cell_name(base, key, column)} has no correction")
             _withdraw(edit, found, key, column, row)
 
-        return self._edit_latest(
-            "withdraw_correction", table_name, column, change, process_id, undoing=undoing
-        )
+        return self._edit("withdraw_correction", table_name, column, change, process_id, undoing=undoing)
 
-    def _edit_latest(
+    def _edit(
         self,
         kind: str,
         name: str,
@@ -191,7 +181,7 @@ class CorrectionWrites(Writes):
         """Commit a change to the latest instance. It is made again if another is committed meanwhile."""
         store = self._store
         with self._operate(kind, process_id, table=name, column=column, reason=reason, **logged) as operation:
-            check_text("reason", reason)
+            names.check_text("reason", reason)
             table = operation.lock_table(name, lambda table: [corrections_lock(table)])
             while not operation.has_ended:
                 base = find_instance(store, find_table(store, table.name), version=version)
@@ -208,7 +198,7 @@ def _withdraw(edit: Edit, found: list[Correction], key: Any, column: str, row: i
     base, stamp = edit.base, edit.operation.stamp()
     # A version that still has a renamed column's old name sees its corrections under that name.
     if former := {each.old for each in base.info.renames if each.new == column and each.until is None}:
-        standing = standing_corrections(base.layout, base.table)
+        standing = corrections.standing_corrections(base.layout, base.table)
         found = found + _of_row([each for each in standing if each.column in former], base, key, row)
     edit.update(description=f'withdrew a correction of "{column}"')
     edit.corrections += [
@@ -257,25 +247,24 @@ def _refuse_beside_a_draft(base: Instance) -> None:
         ).advising("version")
 
 
-def _of_row(corrections: list[Correction], base: Instance, key: Any, row: int | None) -> list[Correction]:
+def _of_row(verdicts: list[Correction], base: Instance, key: Any, row: int | None) -> list[Correction]:
     """Those of one row, whatever type its key had when they were made. `row` is None if it is gone."""
-    if row is None or not corrections:
-        return [each for each in corrections if each.key == key_text(key)]
-    rows = rows_with_keys(InstanceSource(base), [each.key for each in corrections]).tolist()
-    return [each for each, place in zip(corrections, rows, strict=True) if place == row]
+    if row is None or not verdicts:
+        return [each for each in verdicts if each.key == key_text(key)]
+    rows = rows_with_keys(InstanceSource(base), [each.key for each in verdicts]).tolist()
+    return [each for each, place in zip(verdicts, rows, strict=True) if place == row]
 
 
 def _check_correctable(base: Instance, column: str) -> None:
-    base.column_info(check_text("column", column))
+    base.column_info(names.check_text("column", column))
     if not base.info.primary_key:
         raise ArgumentError(
             f'table "{base.table.name}" has no primary key, which a correction needs to find its row again. '
             "Give one to the table that its rows come from, with ingest(..., primary_key=...)."
         )
     if column in base.info.primary_key:
-        raise ArgumentError(
-            f'column "{column}" is part of the primary key, so it cannot be corrected; fix its source'
-        )
+        why = f'column "{column}" is part of the primary key'
+        raise ArgumentError(f"{why}, so it cannot be corrected; fix its source")
 
 
 def _commit(edit: Edit, version: str | None) -> None:
@@ -288,7 +277,7 @@ def _commit(edit: Edit, version: str | None) -> None:
         latest = current_instance(store, store.catalog.table(base.table.id) or base.table, version)
         if latest and latest.info.id != base.info.id:
             raise Overtaken
-        add_corrections(transaction, operation.workspace, base.table.id, edit.corrections)
+        corrections.add_corrections(transaction, operation.workspace, base.table.id, edit.corrections)
 
 
 def _check_unchanged(
@@ -303,7 +292,7 @@ def _check_unchanged(
     if seen is None or not rows:
         return []
     store, base = edit.operation.store, edit.base
-    then = find_instance(store, base.table, check_text("seen", seen))
+    then = find_instance(store, base.table, names.check_text("seen", seen))
     is_behind = base.info.corrections != base.table.corrections  # then its marks may lack a newer verdict
     if then.info.id == base.info.id and not is_behind:
         return []
@@ -314,7 +303,7 @@ def _check_unchanged(
     recorded = _last_records(base, column) if is_behind else {}
     built_then, built = (unedited(InstanceCache(store), each) for each in (then, base))
     is_rebuilt = built_then.info.id != built.info.id
-    cells, disputed, agreed = base.stored(column), open_conflicts(base.layout, base.table), []
+    cells, disputed, agreed = base.stored(column), corrections.open_conflicts(base.layout, base.table), []
     for row, before in zip(rows, earlier, strict=True):
         last, mine, mark = recorded.get(row), known.get(before), cells.mark(row)
         standing = mark.note if mark and mark.kind.holds and (last is None or last.id == mark.note) else None
@@ -329,7 +318,8 @@ def _check_unchanged(
                 continue  # the caller has been shown that very verdict, on another version
         elif marked.get(row) != mine:
             if row in marked:
-                raise _overruled(store, base, row, find_correction(base.layout, base.table, marked[row]))
+                verdict = corrections.find_correction(base.layout, base.table, marked[row])
+                raise _overruled(store, base, row, verdict)
             if last := last or _last_records(base, column).get(row):
                 raise _overruled(store, base, row, last)
         is_kept = not is_rebuilt and before >= 0
@@ -356,7 +346,7 @@ def _correction_ids(instance: Instance, column: str) -> dict[int, str]:
 
 
 def _history_of(base: Instance, column: str) -> list[Correction]:
-    history = correction_history(base.layout, base.table, None, base.info.renames)
+    history = corrections.correction_history(base.layout, base.table, None, base.info.renames)
     return [each for each in history if each.column == column and not each.lost_to]
 
 

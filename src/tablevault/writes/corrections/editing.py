@@ -61,7 +61,8 @@ class Edit(InstanceBuilder):
         if not confirms:
             for column, cells in values.items():
                 self.set_cells(column, cells, {})
-        edited, stamp = source_so_far(self), operation.stamp()
+        edited = source_so_far(self)
+        shared = {"reason": reason, "instance_id": base.info.id, "confirmed": confirms, **operation.stamp()}
         batch = self.corrections[0].id.rpartition("-")[0] if self.corrections else names.new_id("fix")
         for column, cells in values.items():
             rows, stored, marks = np.array(list(cells), np.int64), base.stored(column), {}
@@ -72,18 +73,13 @@ class Edit(InstanceBuilder):
             judged = judged_cells(operation.store, base, column, then, edited)
             changes = zip(cells, key_texts(edited, rows), stored.values(then), strict=True)
             for at, (row, key, old) in enumerate(changes):
-                correction = Correction(
-                    id=f"{batch}-{len(self.corrections)}",
-                    key=key,
-                    column=column,
-                    value=tagged.encode(cells[row]).decode(),
-                    reason=reason,
-                    instance_id=base.info.id,
-                    judged=judged[at],
-                    confirmed=confirms,
-                    **stamp,
+                name, text = f"{batch}-{len(self.corrections)}", tagged.encode(cells[row]).decode()
+                more: dict[str, Any] = {
+                    "judged": judged[at],
+                    **shared,
                     **_replaced(old, had.get(at), earlier),
-                )
+                }
+                correction = Correction(id=name, key=key, column=column, value=text, **more)
                 self.corrections.append(correction)
                 marks[row] = Mark.of(correction)
             self.set_cells(column, {}, marks)
@@ -107,19 +103,16 @@ class Edit(InstanceBuilder):
         builder = base.info.maker(column)
         under = {row: found[note] for row, note in held.items()}
         for row, value in computed_cells(self.operation.store, base, column, under).items():
+            verdict = under[row]
             if value is NOT_COMPUTED or (type(value) is Artifact and not self.objects.adopt(value.checksum)):
                 value = Failure("its correction was withdrawn; refresh the table to compute it")
             if isinstance(value, Failure):
                 facts[row], value = Failure(value.cause), None
-            elif is_by_hand(under[row]):
+            elif is_by_hand(verdict):
                 facts[row] = Mark("written", self.operation.id)
-            elif (
-                builder
-                and not base.origin(builder, row)
-                and (predicted := prediction_under(builder, under[row]))
-            ):
-                facts[row] = predicted
-            elif under[row].confirmed and same_cell(value, base.stored(column).value(row)):
+            elif builder and not base.origin(builder, row) and (guess := prediction_under(builder, verdict)):
+                facts[row] = guess
+            elif verdict.confirmed and same_cell(value, base.stored(column).value(row)):
                 continue
             cells[row] = value
         self.set_cells(column, cells, facts)

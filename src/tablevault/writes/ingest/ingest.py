@@ -16,17 +16,10 @@ from tablevault.builders.references.syntax import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import Intake, check_can_join, is_ingested, reads_files
 from tablevault.errors import ArgumentError, FormatError, TableVaultError, suggest, warn
+from tablevault.formats import incoming
 from tablevault.formats.databases import database_address, is_database
 from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
-from tablevault.formats.incoming import (
-    ARTIFACT_NAME,
-    FILE_NAME,
-    Batch,
-    ColumnsWithGaps,
-    Incoming,
-    IngestMode,
-    check_mode,
-)
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming, IngestMode
 from tablevault.formats.tables.files import format_of
 from tablevault.formats.tables.options import FORMATS, FORMATS_OF
 from tablevault.formats.yaml_file import builder_text, stored_arguments
@@ -51,59 +44,42 @@ from tablevault.values.text import printable
 from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.external import Write, copied_from, frame_of, new_external, typed
-from tablevault.writes.ingest.sources import (
-    STANDARD_INPUT,
-    documents_in,
-    existing_path,
-    fetched,
-    is_local,
-    named_sources,
-    parquet_pattern,
-    watch_over,
-)
+from tablevault.writes.ingest import sources
 from tablevault.writes.protocol import Operation, Overtaken, operate
 from tablevault.writes.running import execution
-from tablevault.writes.running.execution import lock_version
 from tablevault.writes.running.jobs import Request
+
+Reading = Mapping[str, Any]
+"""Options that say how to read a file."""
 
 
 def ingest(
-    actor: Actor,
-    write: Write,
-    mode: str,
-    glob: Names,
-    ocr: bool | None,
-    query: str | None,
-    options: Mapping[str, Any],
+    actor: Actor, write: Write, mode: str, glob: Names, ocr: bool | None, query: str | None, options: Reading
 ) -> str:
-    source, store, merging = write.data, actor.store, check_mode(mode)
+    source, store, merging = write.data, actor.store, incoming.check_mode(mode)
     reading: dict[str, Any] = read_options(dict(options)).given()
     if query is not None and not is_database(source):
         raise ArgumentError("query needs a database as the source: sqlite:///shop.db, or a postgresql:// URL")
     previous = write.previous(store)
-    if (
-        previous
-        and merging == "replace"
-        and previous.info.version == write.version
-        and not is_ingested(previous)
-    ):
+    is_new = previous is None or previous.info.version != write.version
+    if previous and not is_new and merging == "replace" and not is_ingested(previous):
         warn(f'"{write.table}" was built. The ingest replaces its builders; {previous.info.id} keeps them')
     if is_table(source) or _is_records(source):
         _refuse("a dataframe", glob=glob, ocr=ocr or None, **reading)
         _warn_if_from_the_vault(store, write)
         return _ingest_rows(actor, write, merging)
-    sources, is_list = named_sources(source), isinstance(source, list | tuple)
-    paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
+    given, is_list = sources.named_sources(source), isinstance(source, list | tuple)
+    paths = [sources.existing_path(store.layout, each) for each in given if sources.is_local(each)]
     is_single = not is_list and not is_database(source)
-    if is_single and paths and glob is None and (parts := parquet_pattern(paths[0])):
+    if is_single and paths and glob is None and (parts := sources.parquet_pattern(paths[0])):
         paths = [parts]
     if kept := [name for name in reading.get("text_columns", ()) if name in remembered_dtypes(previous)]:
         write = write.but(dtypes=dict.fromkeys(kept, "text") | write.dtype_names())
-    found = documents_in(sources[0], paths[0] if paths else None, reading) if is_single else None
+    found = sources.documents_in(given[0], paths[0] if paths else None, reading) if is_single else None
     if is_database(source):
         _refuse("a database", glob=glob, ocr=ocr or None, **reading)
         key, dtypes = write.key(previous), _dtypes(write, previous)
-        builders = _database_builders(store, sources[0], query, merging, key, dtypes)
+        builders = _database_builders(store, given[0], query, merging, key, dtypes)
     elif found:
         (place, pattern), encoding = found, reading.pop("encoding", None)
         _refuse("a folder", dtypes=write.dtypes, **reading)
@@ -113,18 +89,17 @@ def ingest(
         text_arguments = store.reading(lambda: _text_arguments(write.previous(store), ocr, encoding))
         builders = _folder_builders(place, pattern or glob, merging, text_arguments)
         documents = Watch(place, True, folder_patterns(None, glob), True)
-        is_new = previous is None or previous.info.version != write.version
         if paths and paths[0].is_dir() and is_new and not list_files(documents):
             raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
-        watch = watch_over(paths) if paths else None
+        watch = sources.watch_over(paths) if paths else None
         local = list(list_files(watch).values()) if watch else []
         if previous and (write.dtypes is None or write.dtype_names()):
-            others = [each for each in sources if not is_local(each)]
+            others = [each for each in given if not sources.is_local(each)]
             reading = _with_remembered(store, previous, reading, watch, [*local, *others])
         _refuse_documents(local, reading)
         _refuse("a file", glob=glob, ocr=ocr or None)
-        if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
+        if watch is None or len(paths) < len(given) or not (merging == "replace" or watch.has_pattern):
             return _ingest_files(actor, write, merging, reading)
         key = write.key(previous)
         files = watch if is_list or watch.has_pattern else paths[0]
@@ -183,7 +158,7 @@ def _with_remembered(
     return read_options(kept | given).given()
 
 
-def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
+def _refuse_documents(files: Iterable[str], reading: Reading) -> None:
     for path in map(Path, files):
         if is_document(path) and not format_of(path, reading.get("format")):
             raise ArgumentError(
@@ -219,28 +194,18 @@ def _index_builder(function: str, arguments: Mapping[str, Any], **more: Any) -> 
     return builder_text(fields | {name: value for name, value in more.items() if value})
 
 
-def _folder_builders(place: str, glob: Names, mode: IngestMode, reading: Mapping[str, Any]) -> dict[str, str]:
-    files = _index_builder(
-        "folder",
-        {"folder_dir": place, "mode": mode, "glob": glob and as_names("glob", glob)},
-        changed_columns=[FILE_NAME, ARTIFACT_NAME],
-        primary_key=[FILE_NAME],
-        dtypes={ARTIFACT_NAME: "artifact_string"},
-    )
-    text = {
-        "builder_type": "ColumnBuilder",
-        "changed_columns": ["text"],
-        "code_module": "documents",
-        "python_function": "extract_text",
-        "is_custom": False,
-        "arguments": {"document": "<<self.artifact_name[index]>>", **reading},
-        "cache": "shared",
-    }
+def _folder_builders(place: str, glob: Names, mode: IngestMode, reading: Reading) -> dict[str, str]:
+    arguments = {"folder_dir": place, "mode": mode, "glob": glob and as_names("glob", glob)}
+    columns = {"changed_columns": [FILE_NAME, ARTIFACT_NAME], "primary_key": [FILE_NAME]}
+    files = _index_builder("folder", arguments, **columns, dtypes={ARTIFACT_NAME: "artifact_string"})
+    text: dict[str, Any] = {"builder_type": "ColumnBuilder", "changed_columns": ["text"]}
+    text |= {"code_module": "documents", "python_function": "extract_text", "is_custom": False}
+    text |= {"arguments": {"document": "<<self.artifact_name[index]>>", **reading}, "cache": "shared"}
     return {"files": files, "text": builder_text(text)}
 
 
 def _file_builders(
-    source: Path | Watch, mode: IngestMode, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any]
+    source: Path | Watch, mode: IngestMode, key: list[str], dtypes: dict[str, str], reading: Reading
 ) -> dict[str, str]:
     if isinstance(source, Watch):
         function = "table_files"
@@ -254,8 +219,8 @@ def _file_builders(
 def _database_builders(
     store: Store, url: str, query: str | None, mode: IngestMode, key: list[str], dtypes: dict[str, str]
 ) -> dict[str, str]:
-    if is_local(address := database_address(url)):
-        existing_path(store.layout, address)
+    if sources.is_local(address := database_address(url)):
+        sources.existing_path(store.layout, address)
     if not isinstance(query, str) or not query.strip():
         message = 'a database needs a query, such as query="select * from orders"'
         raise ArgumentError(message).advising("query")
@@ -303,12 +268,9 @@ def _report_files(instance: Instance, ocr: bool) -> None:
         may_be_scans = not ocr and not OCR_SUFFIXES.isdisjoint(kinds)
         advice = "Pass ocr=True to read scans and pictures, or leave" if may_be_scans else "You can leave"
         examples = ", ".join(_some(names[:_SHOWN], len(names)))
-        warn(
-            f"{len(empty):,} {files} gave no text ({listed}): {examples}. "
-            f"A prompt would be paid for without it. {advice} them out with glob=.",
-            *(["ocr"] if may_be_scans else []),
-            "glob",
-        )
+        found = f"{len(empty):,} {files} gave no text ({listed}): {examples}."
+        arguments = ["ocr", "glob"] if may_be_scans else ["glob"]
+        warn(f"{found} A prompt would be paid for without it. {advice} them out with glob=.", *arguments)
 
 
 def _some(shown: list[str], total: int) -> list[str]:
@@ -322,27 +284,27 @@ def _ingest_rows(actor: Actor, write: Write, mode: IngestMode, files: Incoming |
     logged |= write.checking
     with operate(actor, "ingest", write.process_id, **logged) as operation, write.naming_errors():
         check_text("description", write.description)
-        incoming = files or Incoming([_dataframe(operation, write, joins)], mode)
+        rows = files or Incoming([_dataframe(operation, write, joins)], mode)
         request = Request(write.table, write.version, new_table_id=names.new_table_id(), mode=mode)
-        table = lock_version(operation, request)
+        table = execution.lock_version(operation, request)
         while not operation.has_ended:
             table = store.catalog.table(table.id) or table
             store.finish_commit()
             previous = write.previous(store)
             if not (joins and previous and not operation.hold(previous)):
-                _attempt(operation, table, previous, write, incoming)
+                _attempt(operation, table, previous, write, rows)
     actor.announce(operation.info)
     return operation.id
 
 
-def _ingest_files(actor: Actor, write: Write, mode: IngestMode, reading: Mapping[str, Any]) -> str:
+def _ingest_files(actor: Actor, write: Write, mode: IngestMode, reading: Reading) -> str:
     """Table files that `refresh` will not read again."""
     if write.artifact_columns():
         raise ArgumentError("dtypes: a table file cannot bring artifacts; ingest it as a dataframe")
-    with fetched(actor.store.layout, named_sources(write.data)) as files:
+    with sources.fetched(actor.store.layout, sources.named_sources(write.data)) as files:
         batches, dtypes = [], _dtypes(write, write.previous(actor.store))
         for path, name in files.items():
-            options = {"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading)
+            options = {"format": "csv", **reading} if name == sources.STANDARD_INPUT else dict(reading)
             (batch,) = table_file(path, options, dtypes).batches
             batches.append(batch.but(read=partial(batch.read, place=name), path=printable(name)))
         return _ingest_rows(actor, write, mode, Incoming(batches, mode))
@@ -365,16 +327,16 @@ def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
     frame = frame_of(data)
     present = {name: dtype for name, dtype in dtypes.items() if name in frame.columns}
     columns = typed(operation, write.but(dtypes=present | write.dtype_names()), frame, previous)
-    return Batch(lambda: ColumnsWithGaps({**columns, **unread}, records), is_typed=True)
+    return Batch(lambda: incoming.ColumnsWithGaps({**columns, **unread}, records), is_typed=True)
 
 
 def _attempt(
-    operation: Operation, table: TableInfo, previous: Instance | None, write: Write, incoming: Incoming
+    operation: Operation, table: TableInfo, previous: Instance | None, write: Write, rows: Incoming
 ) -> None:
     """Commits, unless a correction was made meanwhile: that belongs in this instance."""
     store, dtypes, key = operation.store, _dtypes(write, previous), write.key(previous)
     instance = InstanceBuilder(operation.workspace, new_external(table, 0, key), previous)
-    taken = Intake(store, instance, table, key, dtypes, operation.id).take(incoming)
+    taken = Intake(store, instance, table, key, dtypes, operation.id).take(rows)
     if unknown := [name for name in write.dtype_names() if name not in taken.columns]:
         hint = suggest(unknown[0], taken.columns)
         raise UnstorableError(f'dtypes names "{unknown[0]}", which is not a column.{hint}')
@@ -389,8 +351,8 @@ def _attempt(
             instance.note(lapse_note(table.name, lapsed))
         for note in report_orphans(standing, previous.info if previous else None, taken.columns):
             instance.note(note)
-        sources = previous.info.sources if previous and incoming.mode != "replace" else ()
-        notes = [f"refresh no longer reads {each.path}; its rows stay" for each in sources]
+        watched = previous.info.sources if previous and rows.mode != "replace" else ()
+        notes = [f"refresh no longer reads {each.path}; its rows stay" for each in watched]
     instance.update(version=write.version, description=write.description)
     with suppress(Overtaken), committing_if_changed(operation, instance):
         if (store.catalog.table(table.id) or table).corrections != table.corrections:

@@ -24,15 +24,10 @@ def named_sources(source: object) -> list[str]:
     for each in listed or [source]:
         if not isinstance(each, str | os.PathLike) or "\0" in str(each) or not str(each):
             given = repr(each) if isinstance(each, str) or not listed else type(each).__name__
-            raise ArgumentError(
-                "source is a folder, a file, a pattern, a list of files, or a pandas, Polars or Arrow table, "
-                f"not {given}"
-            )
+            kinds = "a folder, a file, a pattern, a list of files, or a pandas, Polars or Arrow table"
+            raise ArgumentError(f"source is {kinds}, not {given}")
     # A Path is never standard input, so that a file named "-" can be read.
-    return [
-        f"./{each}" if isinstance(each, os.PathLike) and str(each) == "-" else os.fspath(each)
-        for each in listed
-    ]
+    return ["./-" if not isinstance(each, str) and str(each) == "-" else os.fspath(each) for each in listed]
 
 
 def is_local(source: str) -> bool:
@@ -45,9 +40,8 @@ def existing_path(layout: Layout, source: str) -> Path:
     if not os.path.exists(path) and not is_pattern(source):
         raise ArgumentError(f"there is no file or folder {path}.")
     if path.resolve().is_relative_to(layout.root):
-        raise ArgumentError(
-            f"{path} lies inside the vault; ingest from outside it, or use build with a reference"
-        )
+        way_out = "ingest from outside it, or use build with a reference"
+        raise ArgumentError(f"{path} lies inside the vault; {way_out}")
     return path
 
 
@@ -132,8 +126,7 @@ def _download(source: str, cleanup: ExitStack) -> dict[str, str]:
     if copy.is_file():
         return {str(copy): address}
     if "*" not in address:
-        raise ArgumentError(
-            f"{address} is a folder. For its documents, end it with /; for tables, with /*.csv"
-        )
+        way_out = "For its documents, end it with /; for tables, with /*.csv"
+        raise ArgumentError(f"{address} is a folder. {way_out}")
     top = address.partition("*")[0].rpartition("/")[0]
     return {str(path): f"{top}/{name}" for name, path in files_in(copy).items()}
