@@ -15,17 +15,10 @@ from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.classify import SortedRows
 from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts
+from tablevault.store import unfinished
 from tablevault.store.origins import put_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode
-from tablevault.store.unfinished import (
-    CHECKPOINT_FILE,
-    GROWING_FIELDS,
-    STREAM_FILE,
-    Advance,
-    Checkpoint,
-    RunningBuilder,
-    keys_file,
-)
+from tablevault.store.unfinished import CHECKPOINT_FILE, GROWING_FIELDS, STREAM_FILE, Advance, RunningBuilder
 from tablevault.values import tagged
 
 
@@ -65,12 +58,9 @@ def start(run: Run) -> None:
     done = {builder.name for builder in run.info.builders}
     waiting = [step for step in run.steps if step.builder.name not in done]
     uses = [(step.builder, use) for step in waiting for use in (*step.builder.field_uses, *step.uses)]
-    point = Checkpoint(
-        info=run.info,
-        waiting=tuple(builder_info(BuilderRun.of(run, step)) for step in waiting),
-        edges=tuple(_edge_so_far(builder, *use) for builder, use in uses),
-        modules=modules_used(run),
-    )
+    infos = tuple(builder_info(BuilderRun.of(run, step)) for step in waiting)
+    edges = tuple(_edge_so_far(builder, *use) for builder, use in uses)
+    point = unfinished.Checkpoint(info=run.info, waiting=infos, edges=edges, modules=modules_used(run))
     run.workspace.save_bytes(CHECKPOINT_FILE, msgspec.json.encode(point) + b"\n")
     run.instance.saved = run.info
 
@@ -92,7 +82,7 @@ def save(run: Run, running: RunningBuilder | None = None) -> None:
 
 def save_rows(run: BuilderRun, rows: SortedRows, blank: Collection[int], verdicts: Verdicts) -> None:
     """Save what is known of each row, and the keys of those that wait for a call."""
-    file = keys_file(run.builder.name)
+    file = unfinished.keys_file(run.builder.name)
     run.workspace.save_bytes(file, [each.reshape(-1).data for each in (rows.missing, rows.keys)])
     corrected = [
         (name, row, verdicts.marks[name][row].note, tagged.encode(value).decode())

@@ -63,11 +63,6 @@ class Control:
         while self.reason == reason and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, _POLL))
 
-    def follow_parent(self) -> None:
-        """Children pause and stop with their parent, but outlive its failure."""
-        if self.parent and (reason := self.parent.reason) and reason != "failure":
-            self.halt("stop" if reason in ("stop", "materialize") else "pause")
-
 
 class HaltedRun(Exception):
     """The run ended early. Its control says why."""
@@ -101,7 +96,9 @@ def watching(control: Control, *duties: tuple[float, Callable[[], None]]) -> Ite
     def watch() -> None:
         due = [time.monotonic() + interval for interval, _ in duties]
         while not done.wait(2 * _POLL):
-            control.follow_parent()
+            # Children pause and stop with their parent, but outlive its failure.
+            if control.parent and (reason := control.parent.reason) and reason != "failure":
+                control.halt("stop" if reason in ("stop", "materialize") else "pause")
             for number, (interval, duty) in enumerate(duties):
                 if time.monotonic() >= due[number]:
                     due[number] = time.monotonic() + interval

@@ -59,9 +59,8 @@ def _look_ahead(run: Run) -> None:
     if steps and (checks := run.table.checks if given is None else given):
         from tablevault.reads.checks import try_checks
 
-        coming = {
-            name: each.builder.spec.typed_column(name) for each in steps for name in each.builder.columns
-        }
+        specs = {name: each.builder.spec for each in steps for name in each.builder.columns}
+        coming = {name: spec.typed_column(name) for name, spec in specs.items()}
         try_checks(run.records.store, checks, run.instance.source(), coming)
     for step in steps:
         refuse_mistakes(BuilderRun.of(run, step))
@@ -106,11 +105,9 @@ def run_step(run: BuilderRun) -> None:
         if has_failed and made.is_whole and not run.mode.dry:
             failed = {row: why for name in made.columns for row, why in instance.stored(name).failed.items()}
             fail_cells(run, failed)
-        instance.info = instance.info.with_builder(
-            builder.name,
-            pool_size=run.records.pool_size(run.pool),
-            signature=signature if made.repeatable and not has_failed else None,
-        )
+        signature = signature if made.repeatable and not has_failed else None
+        pool_size = run.records.pool_size(run.pool)
+        instance.info = instance.info.with_builder(builder.name, pool_size=pool_size, signature=signature)
     if builder.is_index and run.previous:
         _remember_former_keys(run, run.previous.info)
     if verdicts.lapsed:
@@ -155,26 +152,24 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
     in_lookups = [inner for each in references for inner in syntax.walk(each)]
     words = builder.keywords - ({"id"} if syntax.Keyword("id") not in in_lookups else set())
     edges = run.edges(step.uses)
-    made = run.info.columns
     artifacts_read = (use.source.artifact_columns.intersection(use.columns) for _, use in step.uses)
-    return hashing.digest(
-        [
-            run.pool,
-            plain(list(builder.spec.inputs().items())),
-            [[word, step.keywords.get(word)] for word in sorted(words)],
-            [[edge.reference, list(edge.columns.items()), edge.primary_key] for edge in edges],
-            [builder.columns, sorted(builder.spec.dtypes.items()), builder.spec.primary_key],
-            [run.info.rows, [[name, made[name].digest] for name in run.info.primary_key]],
-            verdicts.summary(),
-            *([builder.own_packages.digest] if builder.own_packages else []),
-            *([["when", builder.spec.when]] if builder.when else []),
-            *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
-            *(code.info.fingerprint for code, _ in builder.helpers),
-            *(["kept"] if builder.spec.keep_answers else []),
-            *(["files sent"] if builder.spec.file_field and any(artifacts_read) else []),
-            *(["converted"] if builder.spec.result_converter() else []),
-        ]
-    )
+    facts = [
+        run.pool,
+        plain(list(builder.spec.inputs().items())),
+        [[word, step.keywords.get(word)] for word in sorted(words)],
+        [[edge.reference, list(edge.columns.items()), edge.primary_key] for edge in edges],
+        [builder.columns, sorted(builder.spec.dtypes.items()), builder.spec.primary_key],
+        [run.info.rows, [[name, run.info.columns[name].digest] for name in run.info.primary_key]],
+        verdicts.summary(),
+        *([builder.own_packages.digest] if builder.own_packages else []),
+        *([["when", builder.spec.when]] if builder.when else []),
+        *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
+        *(code.info.fingerprint for code, _ in builder.helpers),
+        *(["kept"] if builder.spec.keep_answers else []),
+        *(["files sent"] if builder.spec.file_field and any(artifacts_read) else []),
+        *(["converted"] if builder.spec.result_converter() else []),
+    ]
+    return hashing.digest(facts)
 
 
 def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:

@@ -51,11 +51,10 @@ def _check_position(own: Source, reference: syntax.Reference, source: Source) ->
             if all((same := a.identity(rows)) and same == b.identity(rows) for a, b in pairs):
                 return
             if (find_rows(source.key_columns, [each.take(rows) for each in mine]) != rows).any():
-                raise TableReferenceError(
-                    f'{reference.text} would give rows the cells of others, as "{source.name}" has its '
-                    "rows in other positions. For this row's cell, write "
-                    f"{reference.text.rpartition('[')[0]}[self.key]>>"
-                )
+                harm = f"{reference.text} would give rows the cells of others"
+                why = f'"{source.name}" has its rows in other positions'
+                right = f"{reference.text.rpartition('[')[0]}[self.key]>>"
+                raise TableReferenceError(f"{harm}, as {why}. For this row's cell, write {right}")
 
 
 def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Reference, Use]]) -> None:
@@ -65,18 +64,15 @@ def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Refer
     for reference, use in read:
         source, name = use.source, use.columns[0]
         if isinstance(builder.spec, EmbeddingBuilder) and name in source.artifact_columns:
-            raise FieldError(
-                f"{reference.text} is a file, and only its path would be embedded; embed its text"
-            )
+            message = f"{reference.text} is a file, and only its path would be embedded; embed its text"
+            raise FieldError(message)
         has_own_key = own.primary_key and source.primary_key == own.primary_key
         has_own_rows = has_own_key and source.length == own.length
         is_own_source = reference.table is None or source in row_sources or has_own_rows
         if is_constant and is_own_source and not reference.conditions:
             row = "self.key" if reference.table and own.primary_key else "index"
-            raise FieldError(
-                f"{reference.text} would put all rows into every {given.name}. For this row's cell, write "
-                f"{reference.text[:-2]}[{row}]>>"
-            )
+            hint = f"For this row's cell, write {reference.text[:-2]}[{row}]>>"
+            raise FieldError(f"{reference.text} would put all rows into every {given.name}. {hint}")
     as_written = yaml_file.parse(builder.name, builder.name, run.job.builders[builder.name]).fields
     if not (is_constant and run.step.row and builder.spec.shorthand_fields):
         return
@@ -84,10 +80,8 @@ def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Refer
     for name in set(re.findall(r"\$(\w+)", text)).intersection(run.step.row.names):
         raise FieldError(f"${name} would be sent as it is. For this row's cell, write {{{name}}}")
     if found := _PLACEHOLDER.search(text):
-        raise FieldError(
-            f'every row would get the same {given.name}, as "{found[1]}" is no column. This row has '
-            f"{', '.join(run.step.row.names)}. For a brace that is text, write \\{{"
-        )
+        hint = f"This row has {', '.join(run.step.row.names)}. For a brace that is text, write \\{{"
+        raise FieldError(f'every row would get the same {given.name}, as "{found[1]}" is no column. {hint}')
 
 
 def _check_when(run: BuilderRun, use: Use) -> None:
@@ -113,8 +107,6 @@ def refuse_words_for_no(values: Iterable[Any]) -> None:
 
 
 def _never_false(labels: Sequence[Any]) -> FieldError:
-    return FieldError(
-        f"when would let every row through, as text such as {shorten(labels[-1])} is not false. Give that "
-        f"column choices: [true, false], or filter the rows with where=\"COLUMN != '{labels[-1]}'\"",
-        "when",
-    )
+    why = f"when would let every row through, as text such as {shorten(labels[-1])} is not false."
+    other_way = f"filter the rows with where=\"COLUMN != '{labels[-1]}'\""
+    return FieldError(f"{why} Give that column choices: [true, false], or {other_way}", "when")

@@ -149,19 +149,9 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
         is_range = demand.fewest is not None and demand.fewest < demand.make
         reasons = _reasons(BuilderRun.of(run, step), demand) + ([_ROWS[rows_bound]] if rows_bound else [])
         estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
-        plan = BuilderPlan(
-            builder.name,
-            tuple(builder.columns),
-            demand.make,
-            demand.reuse,
-            "; ".join(reasons),
-            *estimates,
-            run.job.table,
-            run.job.version,
-            rows_bound or ("at most" if demand.waiting or is_range else None),
-            demand.fewest,
-        )
-        plans.append(plan)
+        calls = (builder.name, tuple(builder.columns), demand.make, demand.reuse, "; ".join(reasons))
+        bound = rows_bound or ("at most" if demand.waiting or is_range else None)
+        plans.append(BuilderPlan(*calls, *estimates, run.job.table, run.job.version, bound, demand.fewest))
     return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))
 
 
@@ -234,10 +224,9 @@ def _cautions(run: BuilderRun, estimates: list[Estimate], scale: float, saving: 
     if run.builder.helpers:
         yield "turns after the first are not counted"
     if over := [each for each in estimates if each.context and each.input_tokens > each.context]:
-        text = (
-            f"{counted(round(scale * len(over)), 'prompt')} will not fit the model's context of "
-            f"{over[0].context:,} tokens; extract, summarise and themes read text of any length"
-        )
+        prompts = counted(round(scale * len(over)), "prompt")
+        text = f"{prompts} will not fit the model's context of {over[0].context:,} tokens"
+        text += "; extract, summarise and themes read text of any length"
         warn(f"{run.job.table}, {run.builder.name}: {text}")
         yield text
     if saving:

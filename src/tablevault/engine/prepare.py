@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain, product
 from typing import Any
@@ -26,6 +27,7 @@ from tablevault.values.column import Column
 from tablevault.values.records import Mutable, Record
 
 Find = Callable[[str, str | None], Source]
+ByName = Mapping[str, str]
 
 
 class Past(Record, frozen=True):
@@ -69,28 +71,18 @@ def renames_in(steps: Sequence[Step]) -> list[Rename]:
 
 def reads_pending_cells(step: Step, among: Container[str] | None = None) -> bool:
     """Whether it reads cells that are not made yet; with `among`, in a column of one of those names."""
-    columns = (
-        use.source.stored(name)
-        for _, use in step.uses
-        for name in use.columns
-        if among is None or name in among
-    )
+    read = ((use.source, name) for _, use in step.uses for name in use.columns)
+    columns = (source.stored(name) for source, name in read if among is None or name in among)
     return any(why.is_pending for column in columns for why in column.failed.values())
 
 
 def load_steps(
-    table: str,
-    texts: Mapping[str, str],
-    modules: Mapping[str, str],
-    find: Find,
-    keywords: Mapping[str, str],
-    earlier: Earlier = dict,
+    table: str, texts: ByName, modules: ByName, find: Find, keywords: ByName, earlier: Earlier = dict
 ) -> list[Step]:
     """The builders in an order in which they can run. No code is imported."""
     if not texts:
-        raise BuilderError(
-            f'the draft of "{table}" has no builders; add them with create_builder_file'
-        ).advising(create_builder_file=table)
+        message = f'the draft of "{table}" has no builders; add them with create_builder_file'
+        raise BuilderError(message).advising(create_builder_file=table)
     words = {name: {**keywords, "table": table, "builder": name} for name in texts}
     files = [yaml_file.parse(name, builder_label(table, name), text) for name, text in sorted(texts.items())]
 
@@ -110,8 +102,9 @@ def load_steps(
         row = ThisRow(others, rows, "self.key" if own.primary_key else "index", find)
         builders.append((load(with_references(file, row, modules)), row))
     only_index([index, *(builder for builder, _ in builders)], f"{table}/builders")
+    hinting = partial(_hinting, find, sources, own)
     for builder, row in builders:
-        steps.append(_check(builder, _hinting(find, sources, own), words[builder.name], own, index.columns))
+        steps.append(_check(builder, hinting, words[builder.name], own, index.columns))
         steps[-1].row = row
     return in_order(steps)
 
@@ -154,22 +147,18 @@ class _OwnTable(Source):
         super().require(name)
 
 
-def _hinting(find: Find, row_sources: Sequence[Source], own: Source) -> Find:
+def _hinting(find: Find, sources: Sequence[Source], own: Source, name: str, selector: str | None) -> Source:
     """A column's name in place of a table's, as in `<<text>>`, gets the whole reference as its hint."""
-
-    def hinting(name: str, selector: str | None) -> Source:
-        try:
-            return find(name, selector)
-        except NotFoundError:
-            for source in (*row_sources, own):
-                if selector is None and name in source.names:
-                    row = "self.key" if own.primary_key and source is not own else "index"
-                    table = "self" if source is own else source.name
-                    hint = f"For this row's cell of that column, write <<{table}.{quote(name)}[{row}]>>."
-                    raise NotFoundError(f'there is no table "{name}". {hint}') from None
-            raise
-
-    return hinting
+    try:
+        return find(name, selector)
+    except NotFoundError:
+        for source in (*sources, own):
+            if selector is None and name in source.names:
+                row = "self.key" if own.primary_key and source is not own else "index"
+                table = "self" if source is own else source.name
+                hint = f"For this row's cell of that column, write <<{table}.{quote(name)}[{row}]>>."
+                raise NotFoundError(f'there is no table "{name}". {hint}') from None
+        raise
 
 
 def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
@@ -182,36 +171,28 @@ def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, 
             resolver.check_values(each.part)
         for use in resolver.uses:
             step.uses.append((each.field, use))
-            if use.source is own:
-                mine = [name for name in use.columns if name in builder.columns]
-                if mine and builder.cascade:
-                    raise builder.file.error(
-                        f"{use.reference} reads the column that is being made, which a cascade cannot do: "
-                        "it asks rows in an order of its own",
-                        *each.place,
-                    )
-                if mine and (not use.by_position or builder.return_type != "row-wise"):
-                    raise builder.file.error(
-                        f'{use.reference} makes a cycle: column "{mine[0]}" would need itself. A '
-                        "row-wise builder can read its own columns only at earlier positions, as in "
-                        "[index::0:self.index].",
-                        *each.place,
-                    )
-                step.needs.update(use.columns)
-                step.uses_are_all &= not use.whole
+            if use.source is not own:
+                continue
+            mine = [name for name in use.columns if name in builder.columns]
+            if mine and builder.cascade:
+                why = "which a cascade cannot do: it asks rows in an order of its own"
+                message = f"{use.reference} reads the column that is being made, {why}"
+                raise builder.file.error(message, *each.place)
+            if mine and (not use.by_position or builder.return_type != "row-wise"):
+                cycle = f'{use.reference} makes a cycle: column "{mine[0]}" would need itself.'
+                rule = "A row-wise builder can read its own columns only at earlier positions"
+                raise builder.file.error(f"{cycle} {rule}, as in [index::0:self.index].", *each.place)
+            step.needs.update(use.columns)
+            step.uses_are_all &= not use.whole
     return step
 
 
 def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), table_id: str = "") -> list[Step]:
     """The index builder, which is first in `steps`, and then each after the columns that it reads."""
     today = {each.name: name for step in steps for name, former in step.past.names.items() for each in former}
-    judged = {
-        (each.column, column)
-        for each in corrections
-        for cell in each.judged
-        if cell.table_id == table_id
-        for column in (cell.column, today.get(cell.column, cell.column))
-    }
+    cells = ((each.column, cell) for each in corrections for cell in each.judged)
+    judged = {(column, cell.column) for column, cell in cells if cell.table_id == table_id}
+    judged |= {(column, today.get(read, read)) for column, read in judged}
     by_name = {step.builder.name: step for step in sorted(steps[1:], key=lambda step: step.builder.name)}
     maker = {column: name for name, step in by_name.items() for column in step.builder.columns}
     after = {name: {maker[c] for c in step.needs if c in maker} - {name} for name, step in by_name.items()}

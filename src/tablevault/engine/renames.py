@@ -63,33 +63,29 @@ def _renamed(steps: Sequence[Step], previous: Instance, table_id: str) -> dict[s
     new = [step.builder for step in steps[1:] if not known.keys() >= set(step.builder.columns)]
     renamed: dict[str, BuilderInfo] = {}
     changes: dict[str, str] = {}
+
+    def is_same(builder: Builder, was: BuilderInfo) -> bool:
+        if len(was.columns) != len(builder.columns) or builder.pool(table_id, was.columns) != was.pool:
+            return False
+        file = yaml_file.parse(was.name, was.name, previous.text(f"builders/{was.name}.yaml"))
+        then, today = file.fields | was.written_out, builder.file.fields
+        names = changes | dict(zip(was.columns, builder.columns, strict=True))
+        pairs = ((then.get(name), today.get(name)) for name in builder.spec.input_fields)
+        return all(_with_new_names(a, names) == _with_new_names(b, {}) for a, b in pairs)
+
     # In the order that they run, since a builder's references change with the columns that it reads.
     for builder in new if old else ():
-        matches = [each for each in old if _is_same(builder, each, previous, table_id, changes)]
+        matches = [each for each in old if is_same(builder, each)]
         if len(matches) != 1:
             continue
         (before,) = matches
         pairs = {a: b for a, b in zip(before.columns, builder.columns, strict=True) if a != b}
-        rivals = [each for each in new if _is_same(each, before, previous, table_id, changes)]
+        rivals = [each for each in new if is_same(each, before)]
         is_clear = len(rivals) == 1 and now.isdisjoint(pairs) and known.keys().isdisjoint(pairs.values())
         if is_clear and not _selects_a_field(previous, before, {*pairs, *pairs.values()}):
             renamed[builder.name] = before
             changes |= pairs
     return renamed
-
-
-def _is_same(
-    builder: Builder, before: BuilderInfo, previous: Instance, table_id: str, changes: dict[str, str]
-) -> bool:
-    if len(before.columns) != len(builder.columns) or builder.pool(table_id, before.columns) != before.pool:
-        return False
-    then = yaml_file.parse(before.name, before.name, previous.text(f"builders/{before.name}.yaml")).fields
-    then = then | before.written_out
-    changes = changes | dict(zip(before.columns, builder.columns, strict=True))
-    return all(
-        _with_new_names(then.get(name), changes) == _with_new_names(builder.file.fields.get(name), {})
-        for name in builder.spec.input_fields
-    )
 
 
 def _with_new_names(value: Any, changes: dict[str, str]) -> Any:

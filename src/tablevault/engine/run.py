@@ -181,10 +181,8 @@ class Run:
         renames = renames_in(self.steps) if cases else ()
         parts = [each.part for each in step.builder.row_inputs]
         groups, catalog = partial(selections_in, parts, self.resolver(step, own)), self.records.store.catalog
-        sources = VerdictSources(
-            own, False, self.table.id, renames, uses, self.inputs.latest, groups, catalog
-        )
-        return into.check(cases, sources, step.builder.spec.dtypes, self.workspace.objects)
+        read = VerdictSources(own, False, self.table.id, renames, uses, self.inputs.latest, groups, catalog)
+        return into.check(cases, read, step.builder.spec.dtypes, self.workspace.objects)
 
 
 @dataclass(frozen=True)

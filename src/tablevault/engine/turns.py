@@ -34,7 +34,14 @@ def claim(run: BuilderRun, keys: Keys | None, pool_size: int) -> bool:
             claimed = b"" if keys is None else np.ascontiguousarray(keys).reshape(-1).data
             run.workspace.save_bytes(CLAIM_FILE, [run.pool.encode(), claimed])
             return True
-    _wait_for(run, other)
+    run.workspace.discard(CLAIM_FILE)
+    text = f"waited for {other}, which was making the same calls"
+    with run.progress.waiting(run.builder.name, other):
+        while _has_claim(run, other) and run.caller.is_running(other):
+            run.control.sleep(_POLL)
+            run.control.raise_if_halted()
+    if (note := Note(NoteKind.RUN, text, run.builder.name)) not in run.info.typed_notes:
+        run.instance.note(note)
     return False
 
 
@@ -51,17 +58,6 @@ def _rival(run: BuilderRun, keys: Keys | None) -> str | None:
 
 def _has_claim(run: BuilderRun, other: str) -> bool:
     return Workspace.of(run.caller.layout, other).load_bytes(CLAIM_FILE, len(run.pool)) == run.pool.encode()
-
-
-def _wait_for(run: BuilderRun, other: str) -> None:
-    run.workspace.discard(CLAIM_FILE)
-    text = f"waited for {other}, which was making the same calls"
-    with run.progress.waiting(run.builder.name, other):
-        while _has_claim(run, other) and run.caller.is_running(other):
-            run.control.sleep(_POLL)
-            run.control.raise_if_halted()
-    if (note := Note(NoteKind.RUN, text, run.builder.name)) not in run.info.typed_notes:
-        run.instance.note(note)
 
 
 def end_turn(run: Run) -> None:

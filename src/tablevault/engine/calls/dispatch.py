@@ -4,10 +4,10 @@ import asyncio
 import gc
 import inspect
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from threading import Lock, Thread
 from typing import Any
 
 from tablevault.builders.attempt import CALL_ERRORS, Fault, Outcome, attempt_async, encode_result, outcome_of
@@ -16,7 +16,7 @@ from tablevault.builders.loop import Loop, wait_async
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine.calls.budget import Budget, CostPredictor
 from tablevault.engine.calls.on_record import Caller
-from tablevault.engine.calls.recorder import Recorder, Task
+from tablevault.engine.calls.recorder import Kwargs, Recorder, RowKey, Task
 from tablevault.engine.calls.step_log import CallSteps, Steps
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
@@ -56,7 +56,7 @@ def _fewer_collections() -> Iterator[None]:
 
 
 class Dispatcher(Recorder):
-    def __init__(self, caller: Caller, step: Step, count: int, row_key: Callable[[int], Any] | None) -> None:
+    def __init__(self, caller: Caller, step: Step, count: int, row_key: RowKey | None) -> None:
         super().__init__(caller, builder := step.builder, count, row_key)
         self.loop = Loop()
         assert step.function is not None
@@ -87,10 +87,8 @@ class Dispatcher(Recorder):
     def warn_if_cap_was_escaped(self, run: BuilderRun) -> None:
         """Once the calls are made: say so if there was a cap, and none of them reported any usage."""
         if self._predictor and self.builder.code and self.tally().computed and not self._has_usage:
-            run.warn(
-                "max_cost could not cover it, since its function reported no usage. If it calls a paid "
-                "service, have it call tablevault.report_usage(cost=...)"
-            )
+            text = "max_cost could not cover it, since its function reported no usage."
+            run.warn(f"{text} If it calls a paid service, have it call tablevault.report_usage(cost=...)")
 
     @property
     def executor(self) -> Executor:
@@ -123,7 +121,7 @@ class Dispatcher(Recorder):
         context.outside = self._step.setup.outside if self._step.setup else None
         return context
 
-    def call_one(self, row: int, key: bytes, arguments: dict[str, Any] | None = None) -> bytes | None:
+    def call_one(self, row: int, key: bytes, arguments: Kwargs | None = None) -> bytes | None:
         """Gives the result as tagged JSON, or None if the call failed or the run halted."""
         self.last_result = None
         self.work(iter([([row], [key], arguments)]), 1)
@@ -147,25 +145,19 @@ class Dispatcher(Recorder):
         if workers == 1 and asyncio._get_running_loop() is None:
             self._serve(tasks)
             return
-        turn = threading.Lock()
+        turn = Lock()
 
-        def shared() -> Iterator[Task]:
-            while True:
-                with turn:
-                    task = next(tasks, None)
-                if task is None:
-                    return
-                yield task
+        def next_task() -> Task | None:
+            with turn:
+                return next(tasks, None)
 
         def serve() -> None:
             try:
-                self._serve(shared())
+                self._serve(iter(next_task, None))
             except BaseException as error:
                 self._halt_for(error)
 
-        threads = [
-            threading.Thread(target=serve, name="tablevault-call", daemon=True) for _ in range(workers)
-        ]
+        threads = [Thread(target=serve, name="tablevault-call", daemon=True) for _ in range(workers)]
         try:
             for thread in threads:
                 thread.start()
@@ -230,11 +222,8 @@ class Dispatcher(Recorder):
 
     def _is_simple(self) -> bool:
         needs_checks = self.has_paths or self.shape.can_misfit or self.records.table.has_side_effects
-        return (
-            isinstance(self.executor, LocalExecutor)
-            and self.builder.return_type == "row-wise"
-            and not (self._step.reads_own_rows or self._predictor or needs_checks)
-        )
+        is_local_row = isinstance(self.executor, LocalExecutor) and self.builder.return_type == "row-wise"
+        return is_local_row and not (self._step.reads_own_rows or self._predictor or needs_checks)
 
     def _serve_simply(self, tasks: Iterator[Task], context: CallContext) -> None:
         """The common case in few instructions. Whatever else happens goes on in `perform`."""
@@ -310,16 +299,12 @@ class Dispatcher(Recorder):
         with suppress(Halted):
             await wait_async(seconds)
 
-    async def _call(
-        self, arguments: dict[str, Any], batch: int | None, context: CallContext
-    ) -> Outcome | None:
+    async def _call(self, arguments: Kwargs, batch: int | None, context: CallContext) -> Outcome | None:
         if self._is_on_loop and (function := self._step.function):
             return await attempt_async(function, arguments, batch, context)
         return self.executor.attempt(arguments, batch, context)
 
-    async def _attempt(
-        self, arguments: dict[str, Any] | None, again: dict[str, Any], context: CallContext
-    ) -> Outcome | None:
+    async def _attempt(self, arguments: Kwargs | None, again: Kwargs, context: CallContext) -> Outcome | None:
         rows = context.task[0]
         batch = len(rows) if self.builder.return_type == "batch" else None
         try:
@@ -366,10 +351,8 @@ class Dispatcher(Recorder):
         controls = self.control.chain[: chain.index(budget) + 1]
         message = f"max_cost of ${budget.cap:g} is reached, with ${budget.spent:.6g} spent."
         if resume_id := controls[-1].resume_id:
-            message += (
-                " The operation is paused and its calls are kept: "
-                f'resume_process("{resume_id}", max_cost=...) goes on under a higher cap.'
-            )
+            resume = f'resume_process("{resume_id}", max_cost=...) goes on under a higher cap.'
+            message += f" The operation is paused and its calls are kept: {resume}"
         error = BudgetError(message)
         error.process_id = resume_id
         for each in controls:

@@ -21,9 +21,8 @@ class Files:
     def check(self, artifact: Artifact) -> str:
         """The path of an artifact that is about to be read. A damaged one would poison the call's record."""
         if artifact.path not in self.given and not disk.is_sound(artifact.path, artifact.checksum):
-            raise ArtifactError(
-                f"the artifact {artifact.name} is missing or damaged; verify() lists the damage"
-            )
+            message = f"the artifact {artifact.name} is missing or damaged; verify() lists the damage"
+            raise ArtifactError(message)
         self.given[artifact.path] = artifact
         return artifact.path
 
@@ -39,23 +38,20 @@ class Files:
             if declared:
                 raise ArtifactError(f"an artifact cell holds a file's name, not {shorten(value)}")
             if self._holds_path(value, folder):
-                raise ArtifactError(
-                    "it gave a file's path inside a list or dict, where it would soon lead nowhere. Give "
-                    "each file a cell of its own, as a generator can, or give only the file's name."
-                )
+                why = "it gave a file's path inside a list or dict, where it would soon lead nowhere."
+                advice = "Give each file a cell of its own, as a generator can, or give only the file's name."
+                raise ArtifactError(f"{why} {advice}")
             return value
         if artifact := self.given.get(value):
             if not self._objects.adopt(artifact.checksum, artifact.path, quick=True):
-                raise ArtifactError(
-                    f"the artifact {artifact.name} was changed; write to ~artifact_folder~ instead"
-                )
+                message = f"the artifact {artifact.name} was changed; write to ~artifact_folder~ instead"
+                raise ArtifactError(message)
             return Artifact(artifact.name, artifact.checksum)
         if declared:
             return self._copy_in(value, folder)
         if self._holds_path(value, folder):
-            raise ArtifactError(
-                "it gave a path in ~artifact_folder~; give its column the dtype artifact_string"
-            )
+            message = "it gave a path in ~artifact_folder~; give its column the dtype artifact_string"
+            raise ArtifactError(message)
         return value
 
     def _holds_path(self, value: Any, folder: str) -> bool:
@@ -66,9 +62,8 @@ class Files:
 
     def _copy_in(self, value: str, folder: str) -> Artifact:
         if not folder:
-            raise ArtifactError(
-                f"{shorten(value)} is not an artifact: pass ~artifact_folder~, and write the file there"
-            )
+            message = f"{shorten(value)} is not an artifact: pass ~artifact_folder~, and write the file there"
+            raise ArtifactError(message)
         if "\0" in value or not is_utf8(value):
             raise ArtifactError(f"{shorten(value)} is not a name that a file can have")
         path = os.path.normpath(os.path.join(folder, value))
@@ -77,14 +72,12 @@ class Files:
         if is_inside and not is_plain:
             is_inside = os.path.realpath(path).startswith(os.path.realpath(folder) + os.sep)
         if not is_inside:
-            raise ArtifactError(
-                f"the artifact {shorten(value)} lies outside ~artifact_folder~; copy the file there"
-            )
+            message = f"the artifact {shorten(value)} lies outside ~artifact_folder~; copy the file there"
+            raise ArtifactError(message)
         name = path[len(folder) + 1 :].replace(os.sep, "/")
         if not os.path.isfile(path):
-            raise ArtifactError(
-                f'the artifact "{name}" is missing: no such file was written to ~artifact_folder~'
-            )
+            message = f'the artifact "{name}" is missing: no such file was written to ~artifact_folder~'
+            raise ArtifactError(message)
         return Artifact(name, self._objects.put_file(path))
 
     def take_all(self, result: Any, shape: Shape, folder: str) -> tuple[Any, list[str]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from tablevault.builders.references import syntax
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.control import Control
 from tablevault.engine.prepare import Step
-from tablevault.engine.steps.reuse import ReusableCalls, Segment
+from tablevault.engine.steps.reuse import Reread, ReusableCalls, Segment
 from tablevault.errors import FormatError
 from tablevault.store import disk, names
 from tablevault.store.calls import Results, read_segment
@@ -23,7 +24,7 @@ from tablevault.store.journal import Journal
 from tablevault.store.layout import Layout
 from tablevault.store.lookup import last_instance
 from tablevault.store.origins import Origins
-from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, TableInfo
+from tablevault.store.records import BuilderInfo, SegmentInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
@@ -42,7 +43,7 @@ class CallRecords(Record, frozen=True):
     operation: str | None
     """None while only planning."""
     author: str
-    reread: Callable[[RecordedRead], RecordedRead | None]
+    reread: Reread
     only_from: tuple[str, ...] | None = None
     """With `force_execute`: the only other operations whose calls may be reused."""
     _sound: set[str] = set()
@@ -72,12 +73,8 @@ class CallRecords(Record, frozen=True):
         builder, own = step.builder, step.builder.pool(self.table.id)
         if self.table.has_side_effects or builder.cache == "never":
             return [own]
-        found = (
-            pool
-            for each in self.table.ids
-            for columns in (builder.columns, *step.past.columns)
-            for pool in builder.equivalent_pools(each, columns)
-        )
+        former = product(self.table.ids, (builder.columns, *step.past.columns))
+        found = (pool for each, columns in former for pool in builder.equivalent_pools(each, columns))
         others = [pool for pool in dict.fromkeys(found) if pool != own and self.pool_size(pool)]
         if others and builder.cache == "row":
             # A new column that took a former name is asked anew, as any two columns are.

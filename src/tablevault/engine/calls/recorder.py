@@ -27,7 +27,9 @@ from tablevault.values.keys import key_text
 from tablevault.values.plain import Failure, UnstorableError, named, plain
 from tablevault.values.text import as_json, printable, shorten
 
-Task = tuple[Sequence[int], Sequence[bytes], dict[str, Any] | None]
+Kwargs = dict[str, Any]
+RowKey = Callable[[int], Any]
+Task = tuple[Sequence[int], Sequence[bytes], Kwargs | None]
 """The rows of one call, their keys, and its arguments if they are made already."""
 
 _KEYS_IN_A_BLOCK = 256
@@ -99,7 +101,7 @@ class CallWatch:
         return None
 
 
-def row_keys(own: Source) -> Callable[[int], Any]:
+def row_keys(own: Source) -> RowKey:
     """As `own.key`, read in blocks: one cell alone takes half as long as a request to a model."""
 
     @lru_cache(maxsize=16)
@@ -116,9 +118,7 @@ def row_keys(own: Source) -> Callable[[int], Any]:
 
 
 class Recorder:
-    def __init__(
-        self, caller: Caller, builder: Builder, count: int, row_key: Callable[[int], Any] | None
-    ) -> None:
+    def __init__(self, caller: Caller, builder: Builder, count: int, row_key: RowKey | None) -> None:
         """A call for all rows has no `row_key`."""
         self.caller, self.builder = caller, builder
         self.control, self.records = caller.control, caller.records
@@ -227,11 +227,9 @@ class Recorder:
             self._cost += report.cost or 0.0
             self._unpriced += report.unpriced
         if report.unpriced and self.is_capped:
-            why = (
-                "a call's cost is unknown, so max_cost cannot be enforced, and no more calls are made. "
-                "Have the function report a cost or the server its usage, or execute with no cap."
-            )
-            self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
+            why = "a call's cost is unknown, so max_cost cannot be enforced, and no more calls are made."
+            advice = "Have the function report a cost or the server its usage, or execute with no cap."
+            self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why} {advice}"))
 
     def extra(
         self, report: Report | None, fault: Fault | None, row: int, place: int = 0, share: int = 1

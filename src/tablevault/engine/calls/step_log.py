@@ -30,6 +30,7 @@ class Steps:
     def __init__(self, calls: Recorder, step: Step, halt_at_cap: Callable[[], None]) -> None:
         self.calls, self.halt_at_cap, self.budget = calls, halt_at_cap, calls.caller.budget
         self._pools, self._lock = step_pools(calls.records.table, step), threading.Lock()
+        self._records, self._builder = calls.records, calls.builder
         self.predictor = CostPredictor(self.budget)
         self.journal: Journal | None = None
         self._reusable: ReusableCalls | None = None
@@ -42,15 +43,13 @@ class Steps:
     def recorded(self, key: bytes) -> Recorded | None:
         if self._reusable is None:
             with self._lock:
-                records, builder = self.calls.records, self.calls.builder
-                self._reusable = self._reusable or records.reusable_steps(builder, self._pools)
+                self._reusable = self._reusable or self._records.reusable_steps(self._builder, self._pools)
         return self._reusable.recorded(key)
 
     def append(self, entry: JournalEntry) -> Origin:
         if self.journal is None:
             with self._lock:
-                records, builder = self.calls.records, self.calls.builder
-                self.journal = self.journal or records.open_journal(builder, self._pools[0])
+                self.journal = self.journal or self._records.open_journal(self._builder, self._pools[0])
         return self.journal.info.id, self.journal.extend([entry])
 
 

@@ -14,17 +14,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.engine.cascade.table import (
-    UNKNOWN,
-    Flags,
-    Floats,
-    Ids,
-    Labels,
-    Positions,
-    Table,
-    draws,
-    row_ids,
-)
+from tablevault.engine.cascade.table import UNKNOWN, Floats, Ids, Labels, Positions, Table, draws, row_ids
 from tablevault.errors import TableVaultError
 from tablevault.values.records import Record
 
@@ -98,9 +88,8 @@ def load_libraries() -> tuple[Any, Any]:
         from sklearn.linear_model import LogisticRegression
         from threadpoolctl import ThreadpoolController
     except ImportError:
-        raise TableVaultError(
-            'a cascade needs the extra "cascade": run pip install ".[cascade]" in a clone of TableVault'
-        ) from None
+        message = 'a cascade needs the extra "cascade": run pip install ".[cascade]" in a clone of TableVault'
+        raise TableVaultError(message) from None
     return LogisticRegression, ThreadpoolController()
 
 
@@ -121,7 +110,7 @@ class Trial(Record, frozen=True, eq=False):
     """How the predictions of one round turned out."""
 
     margins: Floats
-    is_wrong: Flags
+    is_wrong: NDArray[np.bool_]
 
 
 class Training(Record, frozen=True, eq=False):
@@ -190,11 +179,9 @@ class Training(Record, frozen=True, eq=False):
         is_wrong = np.concatenate([each.is_wrong for each in self.trials])
         # Half a right row and half a wrong one allow a fit when the trials hold only one kind.
         with regression() as model:
-            model.fit(
-                np.append(seen, [seen.mean()] * 2)[:, None],
-                np.append(is_wrong, [False, True]),
-                sample_weight=np.append(np.ones(len(seen)), [0.5, 0.5]),
-            )
+            inputs = np.append(seen, [seen.mean()] * 2)[:, None]
+            weights = np.append(np.ones(len(seen)), [0.5, 0.5])
+            model.fit(inputs, np.append(is_wrong, [False, True]), sample_weight=weights)
             return np.asarray(model.predict_proba(margins.astype(np.float64)[:, None])[:, 1])
 
 

@@ -124,7 +124,7 @@ class Keeper:
 
 
 def encode(record: State | Walk) -> bytes:
-    return msgspec.msgpack.encode(record, enc_hook=_from_array)
+    return msgspec.msgpack.encode(record, enc_hook=lambda each: (each.dtype.str, each.shape, each.tobytes()))
 
 
 def decode(data: bytes, kind: type[T]) -> T:
@@ -133,10 +133,6 @@ def decode(data: bytes, kind: type[T]) -> T:
         return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
     except msgspec.DecodeError as error:
         raise FormatError(f"the stored state of a cascade is damaged: {error}") from None
-
-
-def _from_array(array: Any) -> tuple[str, tuple[int, ...], bytes]:
-    return array.dtype.str, array.shape, array.tobytes()
 
 
 def _to_array(_: type, stored: Any) -> Any:

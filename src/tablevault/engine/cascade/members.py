@@ -6,6 +6,7 @@ from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
+from starlette.types import Scope
 
 from tablevault.builders.builder import Cascade, located
 from tablevault.builders.context import CallError
@@ -27,9 +28,7 @@ from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
 
 _BY_NAME = CallPlace(lambda artifact: artifact.name)
-_OWN_VECTORS = (
-    "A cascade can also use vectors of your own: make a column with embed(), and name it in features."
-)
+_WAY_OUT = "A cascade can also use vectors of your own: make a column with embed(), and name it in features."
 
 
 class Features:
@@ -61,11 +60,10 @@ class Features:
                 self.is_usable[row] = False
             elif (width := _width(value)) is None or len(widths := widths | {width}) > 1:
                 what = f"the file {value.name}" if type(value) is Artifact else shorten(value, 60)
-                raise self._file.error(
-                    "a cascade's features are all text, or all vectors of one length with only finite "
-                    f"numbers, but row {shorten(self._run.instance.source().key(row))} has {what}",
-                    *FEATURES,
-                )
+                rule = "all text, or all vectors of one length with only finite numbers"
+                key = shorten(self._run.instance.source().key(row))
+                message = f"a cascade's features are {rule}, but row {key} has {what}"
+                raise self._file.error(message, *FEATURES)
         self.width = max(widths, default=0)
 
     def _values(self, rows: Rows, delivery: CallPlace) -> Iterator[Any]:
@@ -82,7 +80,7 @@ class Features:
         try:
             encoder.load()
         except CallError as error:
-            raise ExecutionError.at(self._file.where("cascade"), f"{error} {_OWN_VECTORS}") from None
+            raise ExecutionError.at(self._file.where("cascade"), f"{error} {_WAY_OUT}") from None
         return encoder
 
     def vectors(self, rows: Rows) -> Floats:
@@ -142,10 +140,8 @@ class CascadeRows:
         recorded = self._run.records.results(origins.take(self.members[is_new]))
         self._answered[is_new] = list(map(self._label, chain.from_iterable(decoded(*recorded))))
         labels = np.where(self._corrected == UNKNOWN, self._answered, self._corrected)
-        return Table(self._ids, self._vectors, self._answered.copy(), labels, lost)
-
-    def _vectors(self, places: Rows) -> Floats:
-        return self.features.vectors(self.members[places])
+        answered = self._answered.copy()
+        return Table(self._ids, lambda at: self.features.vectors(self.members[at]), answered, labels, lost)
 
 
 def _hashable(value: Any) -> Any:
@@ -157,7 +153,7 @@ def _identities(run: Run, arguments: Arguments, features: Features, rows: Rows) 
     """Unlike a call key, an identity stays the same when the column is renamed or the key changes type."""
     columns = run.instance.source().key_columns
     names = (list(map(key_part, key)) for key in keys_at(columns, rows)) if columns else repeat([], len(rows))
-    questions = key_bytes(arguments.keys("", among=rows))
+    questions = key_bytes(arguments.keys(Scope(""), rows))
     tokens = chain.from_iterable(map(features.resolved.tokens, chunks(rows)))
     facts = zip(questions, tokens, map(hashing.token, names), strict=True)
     return key_bytes(Repeats().numbered(hashing.digest_each(facts))) if len(rows) else []

@@ -27,10 +27,8 @@ def describe_labels(
     allowed = complement(agreement) * len(table.ids) if len(cells) else 0
     groups = predicted, predicted[differs], answers[differs], np.append(table.labels, cells)
     counts = (np.bincount(labels[labels >= 0], minlength=len(choices)).tolist() for labels in groups)
-    return tuple(
-        LabelInfo(choice, audits, disagreements, missed, rare=rows < allowed)
-        for choice, audits, disagreements, missed, rows in zip(choices, *counts, strict=True)
-    )
+    by_label = zip(choices, *counts, strict=True)
+    return tuple(LabelInfo(*facts, rare=rows < allowed) for *facts, rows in by_label)
 
 
 def summary(info: CascadeInfo, failed_rows: int, *, is_too_small: bool) -> str:
@@ -38,10 +36,8 @@ def summary(info: CascadeInfo, failed_rows: int, *, is_too_small: bool) -> str:
     if not info.predicted:
         return text + (": too few rows for a cascade to gain" if is_too_small else ", and none predicted")
     saved = f"{counted(info.predicted, 'call')} of unknown cost" if info.saved is None else money(info.saved)
-    text += (
-        f"; {saved} saved; the column agrees with the model on at least {_percent(info.agreement)} of rows, "
-        f"with {_percent(info.confidence)} confidence"
-    )
+    promise = f"at least {_percent(info.agreement)} of rows, with {_percent(info.confidence)} confidence"
+    text += f"; {saved} saved; the column agrees with the model on {promise}"
     if failed_rows:
         text += f", counting {counted(failed_rows, 'failed row')} as disagreeing"
     return f"{text}; {_audits(info)}"
@@ -60,10 +56,8 @@ def _audits(info: CascadeInfo) -> str:
     if failed:
         text += f", counting {failed:,} that failed"
     worst = sorted((each for each in info.labels if each.audits), key=lambda each: -each.disagreements)
-    shown = [
-        f"{shorten(each.label, 40)} {each.disagreements:,} of {each.audits:,}"
-        for each in worst[:_WORST_LABELS_SHOWN]
-    ]
+    named = worst[:_WORST_LABELS_SHOWN]
+    shown = [f"{shorten(each.label, 40)} {each.disagreements:,} of {each.audits:,}" for each in named]
     return f"{text} ({', '.join(shown)}{', ...' if len(worst) > len(shown) else ''})" if shown else text
 
 
@@ -73,7 +67,6 @@ def rare_label_warning(info: CascadeInfo) -> str | None:
     names = ", ".join(rare[:_RARE_LABELS_SHOWN])
     if len(rare) > _RARE_LABELS_SHOWN:
         names += f" and {len(rare) - _RARE_LABELS_SHOWN:,} more"
-    return (
-        f"the cascade could miss most rows of {counted(len(rare), 'label')} rarer than the "
-        f"disagreement allowed: {names}. Raise agreement, or remove the cascade, if rare labels matter."
-    )
+    labels = f"{counted(len(rare), 'label')} rarer than the disagreement allowed"
+    advice = "Raise agreement, or remove the cascade, if rare labels matter."
+    return f"the cascade could miss most rows of {labels}: {names}. {advice}"

@@ -25,6 +25,7 @@ from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, UnstorableError
 
 _LIKELY_SLIP = 0.5
+_SLIP = "the cascade's {} is only {:g}, which promises little. It is the share that must hold, such as 0.95"
 
 
 class CascadeRun(Asking):
@@ -39,12 +40,8 @@ class CascadeRun(Asking):
         self._state = self._keeper.load()
         self._outside = np.setdiff1d(self.rows.missing, self._covered.members)
         """The missing rows that only the model can answer."""
-        self._slips = [
-            f"the cascade's {name} is only {share:g}, which promises little. It is the share that must "
-            "hold, such as 0.95"
-            for name, share in self._options.model_dump(include={"agreement", "confidence"}).items()
-            if share < _LIKELY_SLIP
-        ]
+        shares = self._options.model_dump(include={"agreement", "confidence"})
+        self._slips = [_SLIP.format(name, share) for name, share in shares.items() if share < _LIKELY_SLIP]
         if not run.mode.is_execution:  # a plan, a preview or a score uses the predictions that stand
             table = self._covered.table()
             self._take(up_to_date(self._state, table, self._options), table)
@@ -57,10 +54,8 @@ class CascadeRun(Asking):
         for text in self._slips:
             run.warn(text)
         if count := int((~features.is_usable[self._outside]).sum()):
-            run.warn(
-                f"the cascade's features are null, failed or missing in {counted(count, 'row')}, which the "
-                "model must answer"
-            )
+            text = f"the cascade's features are null, failed or missing in {counted(count, 'row')}"
+            run.warn(f"{text}, which the model must answer")
         outside: list[Rows] = [self._outside]
         while True:
             state, asked = advance(self._state, rows.table(), self._options)
@@ -126,9 +121,8 @@ class CascadeRun(Asking):
     def _describe(self, state: State, table: Table) -> CascadeInfo:
         """What the finished cascade leaves in its instance."""
         keeper, origins, options, size = self._keeper, self.rows.origins, self._options, len(table.ids)
-        walks = tuple(
-            self._describe_walk(walk, len(places), table) for walk, places in standing(state.walks, table)
-        )
+        kept = standing(state.walks, table)
+        walks = tuple(self._describe_walk(walk, len(places), table) for walk, places in kept)
         predicted, budget = sum(each.predicted for each in walks), error_budget(options.agreement, size)
         asked = np.flatnonzero(origins.segment >= 0)
         answered = origins.take(np.setdiff1d(asked, list(self.rows.failed)))

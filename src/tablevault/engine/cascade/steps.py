@@ -6,18 +6,10 @@ import msgspec
 import numpy as np
 
 from tablevault.builders.spec import CascadeOptions
+from tablevault.engine.cascade import walk
 from tablevault.engine.cascade.classifier import Training, load_libraries, predict_rows, round_size
 from tablevault.engine.cascade.table import UNKNOWN, Ids, Positions, Table, draws, row_ids
-from tablevault.engine.cascade.walk import (
-    TOLERANCES,
-    Walk,
-    audit_rate,
-    choose_tolerance,
-    error_budget,
-    passable_errors,
-    table_tolerance,
-    within,
-)
+from tablevault.engine.cascade.walk import Walk, choose_tolerance, error_budget, table_tolerance, within
 from tablevault.values.records import Record
 
 _LEAST_GAIN = 50
@@ -49,7 +41,7 @@ class State(Record, frozen=True, eq=False):
     @property
     def named_rows(self) -> Ids:
         """Every row that it holds something of. Some come twice."""
-        walked = (ids for walk in self.walks for ids in (walk.ids, walk.trained_on))
+        walked = (ids for each in self.walks for ids in (each.ids, each.trained_on))
         return np.concatenate([self.training.trained_on, self.bought, self.too_few, self.failed, *walked])
 
 
@@ -99,10 +91,10 @@ def call_range(state: State, table: Table, options: CascadeOptions) -> tuple[int
 
 def joined(state: State, other: State) -> State:
     """With the walks that another vault added to the same first walk."""
-    salts = [walk.salt for walk in state.walks]
+    salts = [each.salt for each in state.walks]
     if salts and other.walks and other.walks[0].salt != salts[0]:
         return state
-    added = [walk for walk in other.walks if walk.salt not in salts]
+    added = [each for each in other.walks if each.salt not in salts]
     return state.but(walks=(*state.walks, *added), walks_started=state.walks_started + len(added))
 
 
@@ -113,7 +105,7 @@ def up_to_date(state: State, table: Table, options: CascadeOptions) -> State:
     if _starts_afresh(state, table, options):
         return state.but(walks=(), bought=np.union1d(state.bought, state.training.trained_on))
     rate = state.walks[0].rate  # release 0.2.0 gave each walk a rate, and a risk, of its own
-    answered = [walk.with_answers(table) for walk in state.walks if walk.rate == rate]
+    answered = [each.with_answers(table) for each in state.walks if each.rate == rate]
     walks = tuple(within(answered, table_tolerance(rate, len(table.ids), options)))
     return state if walks == state.walks else state.but(walks=walks)
 
@@ -122,32 +114,29 @@ def _starts_afresh(state: State, table: Table, options: CascadeOptions) -> bool:
     """This must never depend on what the audits found, or unlucky draws would be replaced by lucky ones."""
     first, rows = state.walks[0], len(table.ids)
     uncounted = 0 if state.training.rounds else len(_new_rows(state, table))
-    return (
-        options.agreement > first.agreement
-        or options.confidence > first.confidence
-        or error_budget(first.agreement, rows) > _MOST_GROWTH * first.budget
-        or state.rows_seen + uncounted > _MOST_TURNOVER * rows
-    )
+    is_stricter = options.agreement > first.agreement or options.confidence > first.confidence
+    has_grown = error_budget(first.agreement, rows) > _MOST_GROWTH * first.budget
+    return is_stricter or has_grown or state.rows_seen + uncounted > _MOST_TURNOVER * rows
 
 
 def _promised(state: State, *, hopeful: bool = False) -> list[Ids]:
     """The rows that the state sends to the model. Where a walk stops is known once its audits are in."""
-    audits = [walk.ids[walk.audits] for walk in state.walks]
-    after_stops = [walk.ids[walk.stop(hopeful=hopeful) :] for walk in state.walks]
+    audits = [each.ids[each.audits] for each in state.walks]
+    after_stops = [each.ids[each.stop(hopeful=hopeful) :] for each in state.walks]
     last_round = [each.ids for each in state.training.rounds[-1:]]
     return [*audits, *after_stops, *last_round, state.too_few, state.failed]
 
 
 def _new_rows(state: State, table: Table) -> Positions:
     is_new = table.is_open.copy()
-    for ids in (state.too_few, state.failed, *(walk.ids for walk in state.walks)):
+    for ids in (state.too_few, state.failed, *(each.ids for each in state.walks)):
         is_new[table.present(ids)] = False
     return table.where(is_new)
 
 
 def _tolerance_left(state: State, table: Table, options: CascadeOptions) -> int:
     """For a walk after the state's. It is negative if there can be none."""
-    spent = sum(walk.disagreements for walk in state.walks)
+    spent = sum(each.disagreements for each in state.walks)
     return table_tolerance(state.walks[0].rate, len(table.ids), options) - spent
 
 
@@ -155,7 +144,7 @@ def _go_to_model(state: State, table: Table, options: CascadeOptions, rows: int)
     """Whether so many new rows are to be asked, with no walk."""
     if not state.walks:
         budget = error_budget(options.agreement, len(table.ids))
-        rate = audit_rate(budget, min(TOLERANCES), options.confidence)
+        rate = walk.audit_rate(budget, min(walk.TOLERANCES), options.confidence)
     elif _tolerance_left(state, table, options) < 0:
         return True
     else:
@@ -187,8 +176,8 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
         passable = (tolerance + 1) ** 2 / (tolerance + 1 + _RESERVE) / rate
     else:
         tolerance = choose_tolerance(budget, options.confidence, errors)
-        rate = audit_rate(budget, tolerance, options.confidence)
-        passable = passable_errors(budget, options.confidence)
+        rate = walk.audit_rate(budget, tolerance, options.confidence)
+        passable = walk.passable_errors(budget, options.confidence)
     is_enough = bool(training.trials) and errors[-1] <= passable
     if is_training and not is_enough and not training.is_spent(total):
         training = training.with_round(ids, predictions, round_size(total), options.seed)
@@ -203,7 +192,7 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
     seed = b"walk %d %d " % (options.seed, state.walks_started)
     salt = blake2b(seed + ids.tobytes(), digest_size=16).digest()
     audits = np.flatnonzero(draws(salt, ids[order]) < rate).astype(np.int64)
-    walk = Walk(
+    started = Walk(
         ids=ids[order],
         predicted=predictions.labels[order],
         confidences=predictions.confidences[order],
@@ -217,7 +206,7 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
         audits=audits,
         answers=np.full(len(audits), UNKNOWN, np.int32),
     )
-    state = state.but(training=training, walks=(*state.walks, walk), walks_started=state.walks_started + 1)
+    state = state.but(training=training, walks=(*state.walks, started), walks_started=state.walks_started + 1)
     return _end_training(state)
 
 

@@ -80,8 +80,6 @@ def row_ids(keys: Iterable[bytes] = ()) -> Ids:
 def draws(salt: bytes, ids: Ids) -> NDArray[np.float64]:
     """For each row, a number from 0 up to 1 that is random, yet the same for the same salt."""
     data = ids.tobytes()
-    digests = b"".join(
-        blake2b(salt + data[start : start + _ID_BYTES], digest_size=8).digest()
-        for start in range(0, len(data), _ID_BYTES)
-    )
+    starts = range(0, len(data), _ID_BYTES)
+    digests = b"".join(blake2b(salt + data[at : at + _ID_BYTES], digest_size=8).digest() for at in starts)
     return np.asarray((np.frombuffer(digests, "<u8") >> 11) / 2**53, np.float64)

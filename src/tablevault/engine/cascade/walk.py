@@ -22,15 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.builders.spec import CascadeOptions
-from tablevault.engine.cascade.table import (
-    UNKNOWN,
-    Flags,
-    Floats,
-    Ids,
-    Labels,
-    Positions,
-    Table,
-)
+from tablevault.engine.cascade.table import UNKNOWN, Flags, Floats, Ids, Labels, Positions, Table
 from tablevault.values.records import Record
 from tablevault.values.statistics import at_most, upper_bound
 
@@ -73,7 +65,6 @@ def choose_tolerance(budget: int, confidence: float, errors: NDArray[np.float64]
 
     A bad forecast costs savings, and never the guarantee.
     """
-
     from scipy.special import pdtr  # the Poisson distribution function
 
     def avoided(tolerance: int) -> float:

@@ -191,16 +191,14 @@ class RayExecutor(Executor):
                 self._actors.put_back(actor, is_reusable)
         raise CallError(f"its Ray node was lost {MAX_LOSSES} times", "retry")
 
-    def _call(
-        self, actor: _Actor, arguments: bytes, batch: int | None, context: CallContext
-    ) -> Outcome | None:
+    def _call(self, actor: _Actor, packed: bytes, batch: int | None, context: CallContext) -> Outcome | None:
         # A path may be anywhere in the arguments: in a prompt, a list or a dataframe.
-        needed = (self._given[label] for label in self._mention.findall(arguments) if label in self._given)
+        needed = (self._given[label] for label in self._mention.findall(packed) if label in self._given)
         lacking = {path: artifact for path, artifact in needed if path not in actor.holds}
         given = {path: Path(artifact.path).read_bytes() for path, artifact in lacking.items()}
         if context.is_halting():
             return None
-        reply, is_told = actor.handle.call.remote(arguments, batch, context.folder, given), False
+        reply, is_told = actor.handle.call.remote(packed, batch, context.folder, given), False
         while not ray.wait([reply], timeout=2 * POLL)[0]:
             if not is_told and context.is_halting():
                 actor.handle.halt.remote()

@@ -20,9 +20,7 @@ _connecting = threading.Lock()
 
 _SINGLE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 # The last would upload the working directory under `uv run`.
-_LOCAL_ENVIRONMENT = dict.fromkeys(
-    ("RAY_USAGE_STATS_ENABLED", _SINGLE_MACHINE, "RAY_ENABLE_UV_RUN_RUNTIME_ENV"), "0"
-)
+_OFF_LOCALLY = ("RAY_USAGE_STATS_ENABLED", _SINGLE_MACHINE, "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 _SWITCHES_MODULE = "ray._private.ray_constants"
 _LOCAL_SWITCHES = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 
@@ -33,8 +31,8 @@ def _address() -> str:
 
 @contextmanager
 def _local_environment() -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in _LOCAL_ENVIRONMENT}
-    os.environ.update(_LOCAL_ENVIRONMENT)
+    before = {name: os.environ.get(name) for name in _OFF_LOCALLY}
+    os.environ.update(dict.fromkeys(_OFF_LOCALLY, "0"))
     try:
         yield
     finally:
@@ -49,9 +47,8 @@ try:
     with _local_environment() if _address() == "local" else nullcontext():  # Ray reads them on import
         import ray
 except ImportError as error:
-    raise ArgumentError(
-        'executor="ray" needs the extra "ray": run pip install ".[ray]" in a clone of TableVault'
-    ) from error
+    message = 'executor="ray" needs the extra "ray": run pip install ".[ray]" in a clone of TableVault'
+    raise ArgumentError(message) from error
 
 
 def connect() -> None:
@@ -76,20 +73,16 @@ def _hold(address: str, started: Future[None]) -> None:
             with _on_loopback():
                 ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
         else:
-            _knock(address)
+            # Ray itself tries a wrong address for minutes. It reads localhost as this machine's own address.
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            if port.isdigit() and host not in ("localhost", ""):
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
             ray.init(address, logging_level=logging.ERROR)
     except BaseException as error:
         started.set_exception(error)
     else:
         started.set_result(None)
         threading.Event().wait()
-
-
-def _knock(address: str) -> None:
-    """Ray itself tries a wrong address for minutes."""
-    host, _, port = address.removeprefix("ray://").rpartition(":")
-    if port.isdigit() and host not in ("localhost", ""):  # Ray reads localhost as this machine's own address
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 @contextmanager

@@ -119,13 +119,10 @@ class _Cause(Record, frozen=True):
         with suppress(Exception):
             message = str(error)
             pickled = pack(error)
-        base = next(
-            kind
-            for kind in type(error).__mro__
-            if kind.__module__ == "builtins"
-            and issubclass(kind, BaseException)
-            and not issubclass(kind, BaseExceptionGroup | UnicodeError)  # these take more than a message
-        )
+        kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
+        built_in = (kind for kind in kinds if kind.__module__ == "builtins")
+        # The two that are passed over take more than a message.
+        base = next(kind for kind in built_in if not issubclass(kind, BaseExceptionGroup | UnicodeError))
         return cls(pickled, type(error).__name__, base, message)
 
     def rebuilt(self) -> BaseException:
@@ -203,8 +200,5 @@ def _place(path: Path, content: bytes) -> None:
 def _files_in(folder: Path) -> dict[str, bytes]:
     """A link to a file outside the folder is no artifact, and stays behind."""
     real = folder.resolve()
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.resolve().is_relative_to(real)
-    }
+    inside = (path for path in folder.rglob("*") if path.is_file() and path.resolve().is_relative_to(real))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in inside}

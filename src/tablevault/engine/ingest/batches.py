@@ -17,7 +17,6 @@ from tablevault.engine.steps.tabulate import tabulate, with_dtypes
 from tablevault.errors import FormatError, advising, suggest
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, FORMULA_FAILURES, Batch, ColumnsWithGaps
 from tablevault.store import packing
-from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
@@ -88,9 +87,8 @@ def admit(
         columns[name] = typed if isinstance(cells, Unread) and name not in key else typed.whole()
     for name in key:
         if name not in columns:
-            raise UnstorableError(
-                f'{batch.name}: the primary key column "{name}" is missing.{suggest(name, columns)}'
-            )
+            message = f'{batch.name}: the primary key column "{name}" is missing.{suggest(name, columns)}'
+            raise UnstorableError(message)
     # An error is logged, so the rows that are left out are not checked: it would quote them.
     length, unwanted = len(next(iter(columns.values()), ())), leave_out(columns)
     for name, cells in columns.items():
@@ -166,16 +164,12 @@ class Gathered(Record, frozen=True, dict=True):
         return np.repeat(positions(len(self.batches)), [each.length for each in self.batches])
 
     @cached_property
-    def _groups(self) -> Rows | None:
+    def groups(self) -> Rows | None:
         """Each row's distinct row, in the order of first appearance. None if no key comes twice."""
         if len(self.batches) < 2 or not self.key or (groups := Groups(self.key)).count == len(groups.codes):
             return None
         firsts = np.unique(groups.codes, return_index=True)[1]
         return np.argsort(np.argsort(firsts))[groups.codes].astype(np.int64)
-
-    @property
-    def has_repeats(self) -> bool:
-        return self._groups is not None
 
     def rows(self, name: str | None = None) -> Rows:
         """For each distinct row, the row that counts. With `name`, among the rows that have that column.
@@ -183,7 +177,7 @@ class Gathered(Record, frozen=True, dict=True):
         -1 where none has. Raises `UnstorableError` if two differ, unless the last wins.
         """
         has = np.concatenate([np.zeros(0, bool), *(each.has(name) for each in self.batches)])
-        if (groups := self._groups) is None:
+        if (groups := self.groups) is None:
             return np.where(has, positions(len(has)), -1)
         rows = np.flatnonzero(has)[:: -1 if self.last_wins else 1]
         present, firsts = np.unique(groups[rows], return_index=True)
@@ -255,10 +249,8 @@ def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted
             both = own
         if both is None:
             assert blank is not None
-            raise _needs_dtypes(
-                f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
-                f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
-            )
+            clash = f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}.'
+            raise _needs_dtypes(f'{clash} Give it one type with dtypes={{"{name}": ...}}, or mend {source}.')
         blank, owner = both, owner or source
     return next(slices_of(given[0][1])).sliced(0, 0) if blank is None else blank
 
@@ -278,9 +270,8 @@ def _reconciled(blank: Column, own: Column, cells: Cells) -> Column | None:
             return blank
         return Column(pa.chunked_array([pa.array([], one if fits else wide)]))
     both = slices.common_type(blank, own)
-    is_open = "json" in (blank.encoding, own.encoding) or all(
-        each.encoding == "plain" and pa.types.is_nested(each.array.type) for each in (blank, own)
-    )
+    is_nested = all(each.encoding == "plain" and pa.types.is_nested(each.array.type) for each in (blank, own))
+    is_open = is_nested or "json" in (blank.encoding, own.encoding)
     is_mixed = both.encoding == "json" and (not is_open or "artifact" in (blank.encoding, own.encoding))
     return None if is_mixed else both
 
@@ -321,10 +312,9 @@ def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
     is_plain = cells.encoding == blank.encoding == "plain"
     if is_plain and cells.array.type != kind and _wider(cells.array.type, kind):
         if (cast := _exactly(cells, kind)) is None:
-            raise _needs_dtypes(
-                f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
-                f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
-            )
+            why = f"must become {blank.type_name}, which cannot hold all its values exactly"
+            advice = f'Give it one type with dtypes={{"{name}": ...}}.'
+            raise _needs_dtypes(f'{source}: column "{name}" {why}. {advice}')
         return cells.but(array=cast, pandas=blank.pandas)
     if cells.array.null_count == len(cells) or slices.has_type_of(slices.common_type(blank, cells), blank):
         return slices.in_type(cells, blank)
@@ -366,14 +356,10 @@ def refuse_respelled(old: Collection[str], batches: Sequence[Admitted], declared
         known |= dict.fromkeys(each.columns)
 
 
-def in_type(
-    objects: Objects, name: str, old: StoredColumn | None, blank: Column, count: int, *, is_key: bool
-) -> StoredColumn:
+def in_type(name: str, old: StoredColumn | None, blank: Column, count: int) -> Iterator[Column]:
     """A column of the table in the type that it is to have; all null, if the table lacks it."""
-    if old and slices.has_type_of(old.blank, blank):
-        return old
     cells = (fitted(each, blank, name, "the table") for each in old.slices()) if old else nulls(blank, count)
-    return put_slices(objects, name, chain([blank], cells), is_key=is_key)
+    return chain([blank], cells)
 
 
 def _needs_dtypes(message: str) -> UnstorableError:

@@ -9,36 +9,16 @@ from itertools import chain
 import numpy as np
 
 from tablevault.builders.functions.registry import BUILT_INS
-from tablevault.engine.ingest import upsert
-from tablevault.engine.ingest.batches import (
-    Admitted,
-    Gathered,
-    admit,
-    common_blank,
-    has_text,
-    in_type,
-    lined_up,
-    refuse_respelled,
-    slices_of,
-    text_columns,
-    with_documents,
-)
+from tablevault.engine.ingest import batches, upsert
+from tablevault.engine.ingest.batches import Admitted, Gathered, admit, common_blank, lined_up, slices_of
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, advising, counted, warn
 from tablevault.formats.decoding import encoding_note, encodings_used
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming
 from tablevault.provenance.computed import without_verdicts
-from tablevault.store.arrivals import (
-    Delivery,
-    as_cells,
-    earlier_deliveries,
-    earlier_numbers,
-    hidden,
-    lend_arrivals,
-    put_deliveries,
-    recorded_arrivals,
-)
+from tablevault.store import arrivals
+from tablevault.store.arrivals import Delivery, as_cells, earlier_numbers, hidden, put_deliveries
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
@@ -97,30 +77,28 @@ class Intake(Record, frozen=True, dict=True):
         if incoming.mode != "replace" and incoming.batches:
             is_folder, query = incoming.batches[0].documents is not None, incoming.batches[0].query
             check_can_join(previous, self.key, incoming.mode, is_folder=is_folder, is_query=bool(query))
-        batches, encodings, new = [], list[str](), self._not_taken_before(incoming)
+        admitted, encodings, new = [], list[str](), self._not_taken_before(incoming)
         given = previous.info.given_columns if previous and any(each.takes_as_text for each in new) else ()
         old = {name: previous.stored(name) for name in given} if previous else {}
-        as_text = {name for name, column in old.items() if has_text(column)}
+        as_text = {name for name, column in old.items() if batches.has_text(column)}
         for batch in new:
             with encodings_used() as used:
-                batches.append(self._admit(batch, incoming, as_text))
+                admitted.append(self._admit(batch, incoming, as_text))
             encodings += [encoding_note(batch.name, encoding) for encoding in used]
-        if more := text_columns(old, batches):
-            batches = [self._admit(each, incoming, as_text | more) for each in new]
-        batches = [with_documents(each, self.objects, self.previous) for each in batches]
+        if more := batches.text_columns(old, admitted):
+            admitted = [self._admit(each, incoming, as_text | more) for each in new]
+        admitted = [batches.with_documents(each, self.objects, self.previous) for each in admitted]
         last_wins = incoming.mode == "upsert"
         if previous:
             intake = self.but(dtypes={**dict.fromkeys(more & old.keys(), "text"), **self.dtypes})
-            taken = intake._join(previous, batches, last_wins)
+            taken = intake._join(previous, admitted, last_wins)
         else:
-            taken = self._replace(batches, last_wins)
-        notes = [
-            f'column "{name}" is read as text, as its cells have no other type in common'
-            for name in sorted(more)
-        ]
+            taken = self._replace(admitted, last_wins)
+        why = "as its cells have no other type in common"
+        notes = [f'column "{name}" is read as text, {why}' for name in sorted(more)]
         if not new and self._forgotten:  # files that were taken before may still have forgotten rows
-            batches = [self._admit(each, incoming, as_text) for each in incoming.batches]
-        notes += [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
+            admitted = [self._admit(each, incoming, as_text) for each in incoming.batches]
+        notes += [left_out_text(count)] if (count := sum(each.left_out for each in admitted)) else []
         kept = {name: dtype for name, dtype in self.dtypes.items() if not parse_dtype(dtype).is_artifact}
         return taken.but(arrivals=taken.arrivals.but(dtypes=kept), notes=(*taken.notes, *notes, *encodings))
 
@@ -139,18 +117,12 @@ class Intake(Record, frozen=True, dict=True):
 
     @cached_property
     def _deliveries(self) -> list[Delivery]:
-        return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
+        return arrivals.earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
-        delivery = Delivery(
-            operation=self.operation,
-            path=batch.path,
-            checksum=batch.checksum,
-            folder=batch.documents is not None,
-            query=batch.query,
-            options=dict(batch.options),
-        )
-        return delivery.placed(self.store.layout, is_tracked=not self.key)
+        made = Delivery(operation=self.operation, path=batch.path, checksum=batch.checksum, query=batch.query)
+        made = made.but(folder=batch.documents is not None, options=dict(batch.options))
+        return made.placed(self.store.layout, is_tracked=not self.key)
 
     def _not_taken_before(self, incoming: Incoming) -> Sequence[Batch]:
         """With no key, a file that comes again adds nothing, and another file with equal content does."""
@@ -168,47 +140,45 @@ class Intake(Record, frozen=True, dict=True):
             if not (batch.checksum and any(map(self._delivery(batch).is_same_file, equal[batch.checksum])))
         ]
 
-    def _gather(self, batches: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
+    def _gather(self, admitted: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
         """With no `old` columns to join, these will be the table's, and share the previous one's parts."""
-        refuse_respelled(old, batches, self.dtypes)
-        is_alone, length = len(batches) == 1 and not old, sum(each.length for each in batches)
+        batches.refuse_respelled(old, admitted, self.dtypes)
+        is_alone, length = len(admitted) == 1 and not old, sum(each.length for each in admitted)
 
         def cells(name: str) -> Iterable[Column]:
             if is_alone:
-                return slices_of(batches[0].columns[name])
-            return lined_up(name, common_blank(name, old.get(name), batches), batches)
+                return slices_of(admitted[0].columns[name])
+            return lined_up(name, common_blank(name, old.get(name), admitted), admitted)
 
-        key = {name: Unread(length, partial(cells, name)).whole() for name in self.key if batches}
+        key = {name: Unread(length, partial(cells, name)).whole() for name in self.key if admitted}
         columns = {}
-        for name in dict.fromkeys(name for each in batches for name in each.columns):
+        for name in dict.fromkeys(name for each in admitted for name in each.columns):
             given = [key[name]] if name in key else cells(name)
             columns[name] = (
                 put_slices(self.objects, name, given) if old else self.instance.put(name, given, key, length)
             )
-        return Gathered(batches, columns, list(key.values()), last_wins)
+        return Gathered(admitted, columns, list(key.values()), last_wins)
 
-    def _replace(self, batches: Sequence[Admitted], last_wins: bool) -> IngestedRows:
-        new = self._gather(batches, {}, last_wins)
+    def _replace(self, admitted: Sequence[Admitted], last_wins: bool) -> IngestedRows:
+        new = self._gather(admitted, {}, last_wins)
         columns, numbers = dict(new.columns), new.batch_of
-        if new.has_repeats:
+        if new.groups is not None:
             numbers = numbers[new.rows()]
             for name, column in columns.items():
                 cells = map(column.take, column.batches(new.rows(name)))
                 like = self.previous.lend(self.objects, name) if self.previous else None
                 columns[name] = put_slices(self.objects, name, cells, like, is_key=name in self.key)
-        deliveries, notes = [self._delivery(each.batch) for each in batches], tuple[str, ...]()
+        deliveries, notes = [self._delivery(each.batch) for each in admitted], tuple[str, ...]()
         rows = earlier = None
         if self.previous and is_ingested(self.previous):
             with suppress(FormatError, FileNotFoundError):  # a replace is how a damaged table is mended
                 then, notes = self._compare(self.previous, columns)
                 deliveries, numbers, is_longer = self._with_earlier_arrivals(deliveries, numbers, then)
-                rows, earlier = lend_arrivals(self.previous, self.objects) or (None, None)
+                rows, earlier = arrivals.lend_arrivals(self.previous, self.objects) or (None, None)
                 earlier = earlier if is_longer else None
-        arrivals = Arrivals(
-            put_slices(self.objects, "row", as_cells(numbers), rows).info,
-            put_deliveries(self.objects, deliveries[len(earlier or ()) :], earlier),
-        )
-        return IngestedRows(columns, arrivals, notes)
+        numbered = put_slices(self.objects, "row", as_cells(numbers), rows)
+        listed = put_deliveries(self.objects, deliveries[len(earlier or ()) :], earlier)
+        return IngestedRows(columns, Arrivals(numbered.info, listed), notes)
 
     def _compare(self, previous: Instance, new: Columns) -> tuple[Rows, tuple[str, ...]]:
         """Where each row was in `previous`, if it is unchanged, else -1. And what the summary says."""
@@ -252,19 +222,20 @@ class Intake(Record, frozen=True, dict=True):
         merged_numbers[is_new], merged_numbers[~is_new] = len(self._deliveries) + places, before[is_same]
         return [*self._deliveries, *(deliveries[at] for at in used)], merged_numbers, True
 
-    def _join(self, previous: Instance, batches: Sequence[Admitted], last_wins: bool) -> IngestedRows:
+    def _join(self, previous: Instance, admitted: Sequence[Admitted], last_wins: bool) -> IngestedRows:
         objects, count = self.objects, previous.info.rows
         old = {name: without_verdicts(objects, previous, name) for name in previous.info.given_columns}
         previous.require_linked(objects, previous.info.part(old))
         for name in self.dtypes.keys() & old.keys():
             old[name] = self._declared(name, old[name])
         if not self.key:
-            batches = [self._without_known_start(previous, old, each) for each in batches]
-        new = self._gather(batches, old, last_wins)
+            admitted = [self._without_known_start(previous, old, each) for each in admitted]
+        new = self._gather(admitted, old, last_wins)
         columns = dict(old)
         for name, column in new.columns.items():
-            is_key = name in self.key
-            columns[name] = in_type(objects, name, old.get(name), column.blank, count, is_key=is_key)
+            if not ((own := old.get(name)) and has_type_of(own.blank, column.blank)):
+                cells = batches.in_type(name, own, column.blank, count)
+                columns[name] = put_slices(objects, name, cells, is_key=name in self.key)
         rows = new.rows()
         found = np.full(len(rows), -1, np.int64)
         if self.key and len(rows) and count:
@@ -272,14 +243,14 @@ class Intake(Record, frozen=True, dict=True):
         is_changed, lacking = np.zeros(len(rows), bool), dict[str, int]()
         for name, column in columns.items():
             given = new.rows(name) if name in new.columns else np.full(len(rows), -1, np.int64)
-            is_optional = any(name in each.given for each in batches)
+            is_optional = any(name in each.given for each in admitted)
             if name in old and not is_optional and (blank := int(((found < 0) & (given < 0)).sum())):
                 lacking[name] = blank
             differs = self._changed_cells(previous, name, column, found, new, given)
             merge, is_changed = Merge.of(count, found, given, differs), is_changed | differs
             source = new.columns.get(name) or put_slices(objects, name, [column.blank])
             columns[name] = merged(objects, column, source, merge, is_key=name in self.key)
-        arrivals = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
+        joined = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
         if last_wins and (disputed := columns[first := self.key[0]].info.count("disputed")):
             columns[first] = settled(objects, columns[first], found.tolist())
@@ -287,7 +258,7 @@ class Intake(Record, frozen=True, dict=True):
                 notes += (f"{counted(ended, 'conflict')} settled",)
         notes += _column_notes([name for name in columns if name not in old], lacking)
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
-        return IngestedRows(columns, arrivals, notes, is_same=not notes and is_alike)
+        return IngestedRows(columns, joined, notes, is_same=not notes and is_alike)
 
     def _declared(self, name: str, column: StoredColumn) -> StoredColumn:
         """A type that is declared holds for the table's earlier rows too."""
@@ -342,8 +313,8 @@ class Intake(Record, frozen=True, dict=True):
 
     def _joined_arrivals(self, previous: Instance, new: Gathered, merge: Merge) -> Arrivals:
         objects = self.objects
-        arrivals = recorded_arrivals(self.store.catalog, previous, objects)
-        rows, earlier = (StoredColumn(each, objects.find) for each in arrivals.columns)
+        recorded = arrivals.recorded_arrivals(self.store.catalog, previous, objects)
+        rows, earlier = (StoredColumn(each, objects.find) for each in recorded.columns)
         numbers = put_slices(objects, "row", as_cells(len(earlier) + new.batch_of))
         deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], earlier)
         return Arrivals(merged(objects, rows, numbers, merge).info, deliveries)
@@ -395,30 +366,20 @@ def check_can_join(
         return
     info = previous.info
     if not is_ingested(previous):
-        raise UnstorableError(
-            f"its rows are made by a builder, which would undo the {mode}. "
-            "Add the rows to the table that it is built from, then refresh."
-        )
-    has_documents = (
-        info.primary_key == (FILE_NAME,)
-        and set(info.columns) == {FILE_NAME, ARTIFACT_NAME, "text"}
-        and list(map(reads_files, info.builders)) == [True, True]
-    )
+        advice = "Add the rows to the table that it is built from, then refresh."
+        raise UnstorableError(f"its rows are made by a builder, which would undo the {mode}. {advice}")
+    has_shape = info.primary_key == (FILE_NAME,) and set(info.columns) == {FILE_NAME, ARTIFACT_NAME, "text"}
+    has_documents = has_shape and list(map(reads_files, info.builders)) == [True, True]
     if is_folder != has_documents:
         kinds = ("rows of a table", "a folder of documents")
-        raise UnstorableError(
-            f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join. "
-            "Ingest into another table."
-        )
+        why = f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join."
+        raise UnstorableError(f"{why} Ingest into another table.")
     computed = [name for each in info.builders if not each.index for name in each.columns]
     if computed and not is_folder:
-        raise UnstorableError(
-            f'its column "{computed[0]}" is computed, and an ingest would not compute it for the new rows. '
-            "Keep the rows in a table of their own, and build the computed columns on that."
-        )
+        why = "is computed, and an ingest would not compute it for the new rows"
+        advice = "Keep the rows in a table of their own, and build the computed columns on that."
+        raise UnstorableError(f'its column "{computed[0]}" {why}. {advice}')
     if tuple(key) != info.primary_key:
         has = f"the primary key ({', '.join(info.primary_key)})" if info.primary_key else "no primary key"
-        raise UnstorableError(
-            f'it has {has}, which mode="{mode}" cannot change. Leave primary_key out, or ingest all the '
-            "rows again with the new one."
-        )
+        advice = "Leave primary_key out, or ingest all the rows again with the new one."
+        raise UnstorableError(f'it has {has}, which mode="{mode}" cannot change. {advice}')

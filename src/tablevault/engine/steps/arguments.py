@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import repeat
+from itertools import product, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -76,30 +76,22 @@ class Arguments:
                     refuse_words_for_no([value])
         self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
-    def keys(
-        self,
-        pool: str,
-        key_columns: Sequence[AnyColumn] = (),
-        among: Rows | None = None,
-        more: Mapping[str, int] | None = None,
-    ) -> Keys:
-        """The call key of each row, or of those `among`. With `key_columns`, the row is part of the scope.
-
-        With `more`, the key that the call would have with those arguments too.
-        """
-        resolved = self.resolved | {name: Fixed(len(self.rows), each) for name, each in (more or {}).items()}
+    def keys(self, scope: "Scope", among: Rows | None = None) -> Keys:
+        """The call key of each row, or of those `among`."""
+        more = scope.more_arguments
+        resolved = self.resolved | {name: Fixed(len(self.rows), each) for name, each in more.items()}
         names = sorted(resolved) if more else self._names
         names = [name for name in names if name != self._builder.spec.judging_input]
         among = positions(len(self.rows)) if among is None else among
         # In a batch, an argument that varies arrives as a list and one that does not as itself.
         lists = sorted(self._varying) if self._builder.return_type == "batch" else None
-        head = bytes.fromhex(hashing.digest([pool, names, lists]))
+        head = bytes.fromhex(hashing.digest([scope.pool, names, lists]))
         keys = np.empty((len(among), hashing.KEY_BYTES), np.uint8)
         for start in range(0, len(among), CHUNK):
             at = among[start : start + CHUNK]
-            scope = [column.tokens(self.rows[at]) for column in key_columns]
+            row_key = [column.tokens(self.rows[at]) for column in scope.row_key]
             tokens = [self._tokens(resolved[name], at) for name in names]
-            facts = zip(repeat(head, len(at)), *tokens, *scope, strict=True)
+            facts = zip(repeat(head, len(at)), *tokens, *row_key, strict=True)
             keys[start : start + CHUNK] = hashing.digest_each(facts)
         return keys
 
@@ -198,10 +190,11 @@ class Repeats:
         return places
 
 
-class _Scope(Mutable):
+class Scope(Mutable):
     pool: str
-    row_key: Sequence[AnyColumn]
+    row_key: Sequence[AnyColumn] = ()
     more_arguments: Mapping[str, int] = {}
+    """For the key that a call would have with these arguments too."""
     repeats: Repeats = msgspec.field(default_factory=Repeats)
 
 
@@ -214,7 +207,7 @@ class CallKeys:
         self.counts_repeats = not is_shared and not own.primary_key
         key = [] if is_shared else own.key_columns
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
-        self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
+        self._scopes = [Scope(pool, each) for pool in self.pools for each in spellings]
         earlier, code = run.records.earlier_pools(run.step, run.steps), run.builder.code
         self._tested_input = "document"
         self._is_sound: Callable[[Any], bool] = _was_read_rightly
@@ -223,9 +216,7 @@ class CallKeys:
             spec, self._tested_input, self._is_sound = calls
             step = run.step.but(builder=run.builder.but(spec=spec))
             earlier = list(filter(run.records.pool_size, run.records.pools(step, run.steps)))
-        self._earlier_scopes = [
-            _Scope(pool, each, more) for pool in earlier for each in spellings for more in more_arguments
-        ]
+        self._earlier_scopes = [Scope(*each) for each in product(earlier, spellings, more_arguments)]
         self.pools += earlier
 
     def look_up(self, arguments: Arguments, among: Rows, records: ReusableCalls) -> tuple[Keys, Rows]:
@@ -243,8 +234,8 @@ class CallKeys:
                 places[sound] = found[sound]
         return keys, places
 
-    def _keys(self, arguments: Arguments, among: Rows, scope: _Scope) -> Keys:
-        keys = arguments.keys(scope.pool, scope.row_key, among, scope.more_arguments)
+    def _keys(self, arguments: Arguments, among: Rows, scope: Scope) -> Keys:
+        keys = arguments.keys(scope, among)
         return scope.repeats.numbered(keys) if self.counts_repeats else keys
 
 

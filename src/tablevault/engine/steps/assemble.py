@@ -13,7 +13,7 @@ from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps import unchanged_rows
 from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import SortedRows, decoded
-from tablevault.engine.steps.unchanged_rows import UnchangedRows, put_block_hashes
+from tablevault.engine.steps.unchanged_rows import put_block_hashes
 from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
 from tablevault.store.origins import Origins
@@ -28,18 +28,18 @@ _INFERRED_AT_ONCE = 1024
 def assemble(run: BuilderRun, asking: Asking, dispatcher: Dispatcher | None) -> Made:
     """A plan has no `dispatcher`."""
     builder, sorter, rows, marks = run.builder, asking.sorter, asking.rows, asking.marks
-    origins, failed, carried = rows.origins, rows.failed, rows.carried
+    origins, carried = rows.origins, rows.carried
     rows.release()
     has_files = builder.artifact_columns or sorter.records.has_files or (dispatcher and dispatcher.has_files)
     if has_files or carried or asking.values:
-        columns = _whole_columns(run, origins, failed, asking.values)
+        columns = _whole_columns(run, rows, asking.values)
         if carried and sorter.earlier and run.previous:
             origins = _carry(columns, rows, *sorter.earlier)
             before = run.previous.predictions(builder.columns[0])
             marks |= {row: before[then] for row, then in carried.items() if then in before}
         made = sorter.made(columns, origins, dispatcher)
     else:
-        made = sorter.made(_stored_columns(run, origins, failed, asking.unchanged), origins, dispatcher)
+        made = sorter.made(_stored_columns(run, asking), origins, dispatcher)
     made.marks = dict.fromkeys(builder.columns, sorter.marks | marks)
     made.repeatable &= not carried
     blocks = put_block_hashes(run, asking.hashes) if made.repeatable else None
@@ -47,16 +47,14 @@ def assemble(run: BuilderRun, asking: Asking, dispatcher: Dispatcher | None) -> 
     return made
 
 
-def _whole_columns(
-    run: BuilderRun, origins: Origins, failed: dict[int, Failure], given: Mapping[int, Any]
-) -> dict[str, Column]:
+def _whole_columns(run: BuilderRun, rows: SortedRows, given: Mapping[int, Any]) -> dict[str, Column]:
     """In memory, as for artifacts, whose names depend on each other. `given` has results of no call."""
-    recorded, places = run.records.results(origins)
-    places[list(failed)] = -1
+    recorded, places = run.records.results(rows.origins)
+    places[list(rows.failed)] = -1
     results = [each for batch in decoded(recorded, places) for each in batch]
     for row, result in given.items():
         results[row], places[row] = result, 0
-    return _columns(run.builder, results, places, failed)
+    return _columns(run.builder, results, places, rows.failed)
 
 
 def _columns(
@@ -68,11 +66,10 @@ def _columns(
     return Shape(builder.columns, builder.spec.dtypes).columns_of(results, failed, absent)
 
 
-def _stored_columns(
-    run: BuilderRun, origins: Origins, failed: dict[int, Failure], unchanged: UnchangedRows | None
-) -> dict[str, StoredColumn]:
+def _stored_columns(run: BuilderRun, asking: Asking) -> dict[str, StoredColumn]:
     """Written a batch of rows at a time. Blocks of unchanged rows are taken from the previous instance."""
     builder, count = run.builder, run.info.rows
+    origins, failed, unchanged = asking.rows.origins, asking.rows.failed, asking.unchanged
     is_kept = np.zeros(count, bool)
     if unchanged:
         size = unchanged_rows.BLOCK_ROWS
@@ -112,11 +109,8 @@ def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
         cells = column.take(rows)
         return dtype.column(cells.values()).but(failed=cells.failed)
 
-    batches = [
-        batch[start : start + _INFERRED_AT_ONCE]
-        for batch in column.batches(positions(len(column)))
-        for start in range(0, len(batch), _INFERRED_AT_ONCE)
-    ]
+    stored, size = column.batches(positions(len(column))), _INFERRED_AT_ONCE
+    batches = [batch[start : start + size] for batch in stored for start in range(0, len(batch), size)]
     blank = Column.of([])
     for rows in batches:
         blank = slices.common_type(blank, inferred(rows))

@@ -146,11 +146,8 @@ class RowSorter:
 
     def _carried(self, rows: Rows, problems: dict[int, Failure]) -> dict[int, int]:
         before = self._run.instance.carried
-        kept = {
-            at: before[row]
-            for at, why in problems.items()
-            if (row := int(rows[at])) in before and not why.is_inherited
-        }
+        own = (at for at, why in problems.items() if not why.is_inherited)
+        kept = {at: before[row] for at in own if (row := int(rows[at])) in before}
         return kept if kept and self.earlier else {}
 
     def _look_up(self, arguments: Arguments, among: Rows) -> tuple[Keys, Origins]:
@@ -294,8 +291,5 @@ def _kept_answers(run: BuilderRun, rows: Rows) -> tuple[Origins, list[Mark]]:
         is_same &= np.fromiter(map(operator.eq, *tokens), bool, len(at))
     then[np.setdiff1d(positions(len(rows)), at[is_same])] = -1
     fresh, had = Mark("kept", previous.info.unedited or previous.info.id), previous.stored(column).marks.all()
-    marks = [
-        mark if isinstance(mark := had.get(row), Mark) and mark.state == "kept" else fresh
-        for row in then.tolist()
-    ]
-    return previous.origins(before).take(then), marks
+    kept = {row: mark for row, mark in had.items() if isinstance(mark, Mark) and mark.state == "kept"}
+    return previous.origins(before).take(then), [kept.get(row, fresh) for row in then.tolist()]

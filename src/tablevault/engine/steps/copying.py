@@ -92,9 +92,8 @@ def row_copier(run: BuilderRun, dispatcher: Dispatcher) -> Callable[[], dict[str
     shared = {name: _shared(run, source, name) for name, blank in blanks.items() if _survives_pandas(blank)}
     if not any(shared.values()):
         return None
-    return lambda: {
-        name: shared.get(name) or selection.series(name, rows, dispatcher.delivery()) for name in blanks
-    }
+    place = dispatcher.delivery()
+    return lambda: {name: shared.get(name) or selection.series(name, rows, place) for name in blanks}
 
 
 def _survives_pandas(blank: Column) -> bool:

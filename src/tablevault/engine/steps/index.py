@@ -136,8 +136,7 @@ def _run_query(run: BuilderRun, query: CheckedQuery) -> Made:
         if count:
             what = f'{counted(count, "row")} of "{table}"'
             run.warn(f"left out {what}, because a cell that decides on it is failed", NoteKind.LEFT_OUT)
-    reads = {name: result.trace.columns[name] for name in columns}
-    trace = result.trace.but(columns=reads)
+    trace = result.trace.but(columns={name: result.trace.columns[name] for name in columns})
     numbers = put_rows(run.workspace.objects, result.rows) if result.rows.num_columns else None
     origins, facts = Origins.none(len(columns[builder.columns[0]])), {"trace": trace, "source_rows": numbers}
     return Made(columns, origins, run.edges(run.step.uses), facts=facts)
@@ -146,11 +145,8 @@ def _run_query(run: BuilderRun, query: CheckedQuery) -> Made:
 def _columns(run: BuilderRun, result: QueryResult) -> dict[str, Column | StoredColumn]:
     """Large copied columns go from their sources to the store a slice at a time."""
     spec, given = run.builder.spec, {name: result.columns[name] for name in run.builder.columns}
-    unread = {
-        name: column
-        for name, column in given.items()
-        if isinstance(column, Copied) and name not in spec.primary_key and name not in spec.dtypes
-    }
+    needed = {*spec.primary_key, *spec.dtypes}
+    unread = {name: each for name, each in given.items() if isinstance(each, Copied) and name not in needed}
     held = {name: each.whole() for name, each in given.items() if name not in unread}
     held = with_dtypes(held, spec.dtypes)
     for column in held.values():
@@ -164,13 +160,9 @@ def _with_undecided_rows(query: CheckedQuery, result: QueryResult) -> tuple[Quer
     """In a plan: a filter on cells that are not made yet may let all of their rows through."""
     source, reads = query.uses[0].source, result.trace.columns
     copied = [name for name in result.columns if name != SAMPLE or reads[name]]
-    is_filter = (
-        len(query.uses) == 1
-        and source.primary_key
-        and [name for name in query.key if name in copied] == source.primary_key
-        and all([read.columns for read in reads[name]] == [[name]] for name in copied)
-    )
-    if not is_filter:
+    keeps_key = source.primary_key and [name for name in query.key if name in copied] == source.primary_key
+    are_copies = ([read.columns for read in reads[name]] == [[name]] for name in copied)
+    if not (len(query.uses) == 1 and keeps_key and all(are_copies)):  # it is no filter
         return result.but(left_out={}), "at least"
     deciding = (source.finished(name) for read in result.trace.conditions for name in read.columns)
     undecided = sorted({row for column in deciding for row, why in column.failed.items() if why.is_pending})

@@ -32,9 +32,8 @@ def take_in(run: BuilderRun, incoming: Incoming) -> WholeResult:
         raise incoming.gone
     takes_all = builder.columns in ([ALL_COLUMNS], [FILE_NAME, ARTIFACT_NAME])
     if not builder.is_index or spec.keep_old or not takes_all:
-        raise UnstorableError(
-            f'it needs an index builder with changed_columns "{ALL_COLUMNS}", and no keep_old'
-        )
+        message = f'it needs an index builder with changed_columns "{ALL_COLUMNS}", and no keep_old'
+        raise UnstorableError(message)
     if incoming.mode != "replace" and run.job.previous and not run.previous:
         raise ArgumentError(f"instance {run.job.previous}, which the rows were to join, was deleted")
     if watched := before[0] if incoming.gone else incoming.watched:

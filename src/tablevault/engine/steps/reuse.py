@@ -21,6 +21,8 @@ from tablevault.values.records import Record
 
 _COLUMNS = ["key", "reads", "wrote", "objects"]
 _READ_TOGETHER = 128
+Reread = Callable[[RecordedRead], RecordedRead | None]
+_Check = Callable[[SegmentInfo, Path], None]
 _Index = dict[bytes, list[tuple[int, pa.Table | None, int]]]
 _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
@@ -41,11 +43,7 @@ class ReusableCalls:
     """A call's place counts through all the segments, oldest first. Results are read only on demand."""
 
     def __init__(
-        self,
-        segments: Sequence[Segment],
-        reread: Callable[[RecordedRead], RecordedRead | None],
-        adopt: Callable[[str], bool],
-        check: Callable[[SegmentInfo, Path], None],
+        self, segments: Sequence[Segment], reread: Reread, adopt: Callable[[str], bool], check: _Check
     ) -> None:
         """`adopt` takes hold of a stored file, if it is still there. `check` raises for damage."""
         self._segments, self._reread, self._adopt, self._check = segments, reread, adopt, check
@@ -112,10 +110,9 @@ class ReusableCalls:
             numbers, rows = numbers[places[rows] < 0], rows[places[rows] < 0]
             if (doubtful := _is_doubtful(table)[numbers]).any():
                 for at in np.argsort(-numbers, kind="stable").tolist():
-                    if places[rows[at]] < 0 and (
-                        not doubtful[at] or self._reads(table, int(numbers[at])) is not None
-                    ):
-                        places[rows[at]] = start + numbers[at]
+                    row, number = rows[at], int(numbers[at])
+                    if places[row] < 0 and (not doubtful[at] or self._reads(table, number) is not None):
+                        places[row] = start + number
             else:
                 np.maximum.at(places, rows, start + numbers)
             left -= int((places[rows] >= 0).sum())

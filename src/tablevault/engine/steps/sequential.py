@@ -64,10 +64,8 @@ class _Sequence:
             dispatcher.seal()
         if run.mode.dry:
             run.progress.demands[run.builder.name] = sorter.estimate(None)
-        columns = {
-            name: dtype.column(grown.cells).but(failed=grown.failed)
-            for (name, grown), dtype in zip(self._own.growing.items(), dispatcher.shape.dtypes, strict=True)
-        }
+        grown = zip(self._own.growing.items(), dispatcher.shape.dtypes, strict=True)
+        columns = {name: dtype.column(each.cells).but(failed=each.failed) for (name, each), dtype in grown}
         return sorter.made(columns, self._origins, None if run.mode.dry else dispatcher)
 
     def _add(self, row: int) -> None:

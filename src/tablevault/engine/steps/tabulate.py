@@ -40,10 +40,8 @@ def tabulate(result: Any, columns: Sequence[str]) -> Mapping[str, Given]:
     elif isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | set | frozenset):
         return _from_rows(result if isinstance(result, _SEQUENCES) else list(result), columns)
     else:
-        raise UnstorableError(
-            f"it must give a dataframe, or a list with an item for each row, but it gave {shorten(result)}. "
-            "For one call per row, set return_type: row-wise."
-        )
+        why = f"it must give a dataframe, or a list with an item for each row, but it gave {shorten(result)}."
+        raise UnstorableError(f"{why} For one call per row, set return_type: row-wise.")
     given = [name for name, _ in pairs]
     if list(columns) == [ALL_COLUMNS]:
         columns = given
@@ -87,9 +85,8 @@ def row_order(result: Any, key: Mapping[str, Column], count: int) -> tuple[Rows 
 
 def _from_rows(rows: Any, columns: Sequence[str]) -> dict[str, Column]:
     if list(columns) == [ALL_COLUMNS]:
-        raise UnstorableError(
-            f'with changed_columns "{ALL_COLUMNS}" it must give a dataframe or a dict of columns'
-        )
+        message = f'with changed_columns "{ALL_COLUMNS}" it must give a dataframe or a dict of columns'
+        raise UnstorableError(message)
     is_flat = not isinstance(rows, list | tuple) and getattr(rows, "dtype", None) != np.dtype(object)
     if len(columns) == 1 and is_flat:
         return {columns[0]: to_column(pd.Series(rows) if isinstance(rows, pd.Index | range) else rows)}
@@ -104,9 +101,8 @@ def _from_rows(rows: Any, columns: Sequence[str]) -> dict[str, Column]:
         except UnstorableError as error:
             values.append([None] * len(columns))
             failed[number] = Failure(str(error))
-    return {
-        name: Column.of([row[at] for row in values]).but(failed=failed) for at, name in enumerate(columns)
-    }
+    made = [Column.of([row[at] for row in values]).but(failed=failed) for at in range(len(columns))]
+    return dict(zip(columns, made, strict=True))
 
 
 def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dict[str, Column]:
@@ -135,9 +131,8 @@ def leave_out_forgotten(run: BuilderRun, columns: dict[str, Any]) -> Rows:
     """Take the forgotten rows out of an index builder's columns, and note their number. Gives those rows."""
     key = run.builder.spec.primary_key
     present = key if columns.keys() >= set(key) else []  # a missing column is reported later
-    rows = tombstones.forgotten_rows(
-        tombstones.forgotten_keys(run.records.store, run.table), columns, present
-    )
+    forgotten = tombstones.forgotten_keys(run.records.store, run.table)
+    rows = tombstones.forgotten_rows(forgotten, columns, present)
     if len(rows):
         run.instance.note(Note(NoteKind.RUN, tombstones.left_out_text(len(rows))))
         for name, cells in columns.items():

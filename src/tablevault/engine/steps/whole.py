@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from starlette.types import Scope
 
 from tablevault.builders.attempt import Fault
 from tablevault.builders.builder import Builder
@@ -22,13 +23,7 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.ingesting import declared_dtypes, take_in
 from tablevault.engine.steps.reuse import ReusableCalls
-from tablevault.engine.steps.tabulate import (
-    Given,
-    leave_out_forgotten,
-    row_order,
-    tabulate,
-    with_dtypes,
-)
+from tablevault.engine.steps.tabulate import Given, leave_out_forgotten, row_order, tabulate, with_dtypes
 from tablevault.engine.turns import claim
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.formats.incoming import Incoming
@@ -36,7 +31,6 @@ from tablevault.store.building import Made
 from tablevault.store.calls import Keys, read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins
 from tablevault.store.parts import column_objects, own_files
 from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResult
@@ -64,8 +58,8 @@ def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
     arguments.apply_when(arguments.rows)
     problem = arguments.problems.get(0)
     # Its inputs are not hashed where no other operation could reuse the call.
-    is_hashed = builder.cache != "never"
-    keys = np.vstack([arguments.keys(pool) for pool in pools]) if is_hashed else np.zeros((1, 16), np.uint8)
+    hashed = [arguments.keys(Scope(pool)) for pool in pools if builder.cache != "never"]
+    keys = np.vstack(hashed) if hashed else np.zeros((1, 16), np.uint8)
     with closing(Dispatcher(run.caller, run.step, 1, None)) as dispatcher:
         dispatcher.use(arguments)
         if problem and (builder.is_index or not (problem.is_inherited or run.mode.dry)):
@@ -111,7 +105,12 @@ def _fits(run: BuilderRun, result: WholeResult) -> bool:
         return False
     if not builder.is_index and (result.rows != run.info.rows or (result.keys and result.keys != _keys(run))):
         return False
-    return builder.cache != "never" or _has_all_files(run.workspace.objects, result)
+    if builder.cache != "never":
+        return True
+    objects = run.workspace.objects
+    with suppress(FormatError, FileNotFoundError):
+        return all(all(map(objects.is_there, column_objects(info, objects.find))) for info in result.columns)
+    return False
 
 
 def _call(run: BuilderRun, dispatcher: Dispatcher, key: bytes) -> _Answer | None:
@@ -162,12 +161,6 @@ def _made(run: BuilderRun, answer: _Answer, edges: list[Edge]) -> Made:
         run.instance.note(Note(NoteKind.RUN, text))
     origins = _all_from(answer.origin, result.rows)
     return Made(dict(stored), origins, edges, repeatable=answer.calls.repeatable, is_whole=True)
-
-
-def _has_all_files(objects: Objects, result: WholeResult) -> bool:
-    with suppress(FormatError, FileNotFoundError):
-        return all(all(map(objects.is_there, column_objects(info, objects.find))) for info in result.columns)
-    return False
 
 
 def _new_key(builder: Builder, columns: Mapping[str, Any]) -> dict[str, Any] | None:
