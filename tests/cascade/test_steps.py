@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from tablevault.builders.spec import CascadeOptions
-from tablevault.engine.cascade import report
+from tablevault.engine.cascade import running
 from tablevault.engine.cascade.keeping import decode, encode
 from tablevault.engine.cascade.steps import State, advance, call_range, joined
 from tablevault.engine.cascade.table import UNKNOWN, UNUSABLE, Table, row_ids
@@ -89,7 +89,7 @@ class Job:
         return walks
 
     def labels(self):
-        return report.describe_labels(self.state.walks, self.table(), CHOICES, self.options.agreement)
+        return running.describe_labels(self.state.walks, self.table(), CHOICES, self.options.agreement)
 
     def wrong(self):
         return sum(label != self.truth[row] for row, label in self.predicted.items())
@@ -359,7 +359,7 @@ def test_raising_the_agreement_walks_again_and_lowering_it_asks_nothing(job):
 
 
 def test_a_stated_guarantee_is_rounded_down():
-    assert [report._percent(share) for share in (2 / 3, 0.85, 0.29)] == ["66.66%", "85%", "29%"]
+    assert [running._percent(share) for share in (2 / 3, 0.85, 0.29)] == ["66.66%", "85%", "29%"]
 
 
 @pytest.mark.parametrize("given", [(1.0, 0.9), (0.0, 0.9), (95.0, 0.9), (float("nan"), 0.9), (0.9, 1.0)])

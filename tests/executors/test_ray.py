@@ -73,11 +73,11 @@ def test_without_the_extra_the_error_says_how_to_get_it(tv):
 def test_without_rays_private_switches_a_cluster_starts_only_on_loopback(host):
     program = f"""
 import ray
-from tablevault.engine.executors import ray_session
-ray_session._SWITCHES_MODULE = "ray.moved_in_a_later_release"
+from tablevault.engine.executors import ray_cluster
+ray_cluster._SWITCHES_MODULE = "ray.moved_in_a_later_release"
 ray.util.get_node_ip_address = lambda: {host!r}
 ray.init = lambda *arguments, **options: print("started")
-ray_session.connect()
+ray_cluster.connect()
 """
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)

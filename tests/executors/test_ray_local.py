@@ -23,7 +23,7 @@ def test_resources_that_no_node_has_are_an_error(tv, work):
 def test_more_threads_than_the_cluster_holds_share_the_workers_that_fit(tv, work):
     import ray
 
-    from tablevault.engine.executors.ray_session import connect
+    from tablevault.engine.executors.ray_cluster import connect
 
     connect()
     write_docs(tv, 8)
@@ -46,7 +46,7 @@ def test_a_worker_has_no_vault(tv, work):
 
 @pytest.mark.skipif(os.environ["TABLEVAULT_TEST_RAY"] != "confined", reason="other programs listen too")
 def test_it_listens_on_loopback_only():
-    from tablevault.engine.executors.ray_session import connect
+    from tablevault.engine.executors.ray_cluster import connect
 
     connect()
     lines = subprocess.run(["ss", "-Hltn"], capture_output=True, text=True, check=True).stdout.splitlines()

@@ -108,18 +108,14 @@ def run_step(run: BuilderRun) -> None:
         signature = signature if made.repeatable and not has_failed else None
         pool_size = run.records.pool_size(run.pool)
         instance.info = instance.info.with_builder(builder.name, pool_size=pool_size, signature=signature)
-    if builder.is_index and run.previous:
-        _remember_former_keys(run, run.previous.info)
-    if verdicts.lapsed:
-        instance.note(lapse_note(builder.name, verdicts.lapsed))
-
-
-def _remember_former_keys(run: Run, previous: InstanceInfo) -> None:
-    """The calls of the earlier instances in which the key had other types are still reused."""
-    if previous.primary_key == (key := run.info.primary_key):
+    if builder.is_index and run.previous and run.previous.info.primary_key == (key := run.info.primary_key):
+        # The calls of the earlier instances in which the key had other types are still reused.
+        previous = run.previous.info
         then, now = ([each.columns[name].type for name in key] for each in (previous, run.info))
         former = (*(previous.former_keys or ()), *([previous.id] if then != now else []))
-        run.instance.update(former_keys=former or msgspec.UNSET)
+        instance.update(former_keys=former or msgspec.UNSET)
+    if verdicts.lapsed:
+        instance.note(lapse_note(builder.name, verdicts.lapsed))
 
 
 def _make(run: BuilderRun, verdicts: Verdicts) -> Made:

@@ -6,7 +6,6 @@ from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
-from starlette.types import Scope
 
 from tablevault.builders.builder import Cascade, located
 from tablevault.builders.context import CallError
@@ -15,7 +14,7 @@ from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.spec import FEATURES, FEATURES_FIELD
 from tablevault.engine.cascade.table import UNKNOWN, UNUSABLE, Floats, Table, row_ids
 from tablevault.engine.run import BuilderRun, Run
-from tablevault.engine.steps.arguments import Arguments, Repeats, key_bytes
+from tablevault.engine.steps.arguments import Arguments, KeyScope, Repeats, key_bytes
 from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import decoded
 from tablevault.errors import ExecutionError
@@ -153,7 +152,7 @@ def _identities(run: Run, arguments: Arguments, features: Features, rows: Rows) 
     """Unlike a call key, an identity stays the same when the column is renamed or the key changes type."""
     columns = run.instance.source().key_columns
     names = (list(map(key_part, key)) for key in keys_at(columns, rows)) if columns else repeat([], len(rows))
-    questions = key_bytes(arguments.keys(Scope(""), rows))
+    questions = key_bytes(arguments.keys(KeyScope(""), rows))
     tokens = chain.from_iterable(map(features.resolved.tokens, chunks(rows)))
     facts = zip(questions, tokens, map(hashing.token, names), strict=True)
     return key_bytes(Repeats().numbered(hashing.digest_each(facts))) if len(rows) else []

@@ -1,17 +1,18 @@
 """Run a cascade: choose its calls round by round, give the other rows their predictions, and report."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from tablevault.builders.shape import Shape
-from tablevault.engine.cascade import report
 from tablevault.engine.cascade.classifier import load_libraries
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.members import CascadeRows
 from tablevault.engine.cascade.steps import State, advance, call_range, up_to_date
 from tablevault.engine.cascade.table import UNKNOWN, Table
-from tablevault.engine.cascade.walk import Walk, error_budget, standing
+from tablevault.engine.cascade.walk import Walk, complement, error_budget, standing
 from tablevault.engine.run import BuilderRun, Demand
 from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import SortedRows
@@ -20,10 +21,12 @@ from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
-from tablevault.store.records import CascadeInfo, WalkInfo
+from tablevault.store.records import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, UnstorableError
+from tablevault.values.text import money, shorten
 
+_RARE_LABELS_SHOWN, _WORST_LABELS_SHOWN = 5, 3
 _LIKELY_SLIP = 0.5
 _SLIP = "the cascade's {} is only {:g}, which promises little. It is the share that must hold, such as 0.95"
 
@@ -78,9 +81,9 @@ class CascadeRun(Asking):
         self._take(state, table)
         self.facts["cascade"] = info = self._describe(state, table)
         too_few = table.present(np.setdiff1d(state.too_few, state.bought))
-        text = report.summary(info, len(table.failed), is_too_small=not state.walks and len(too_few) > 0)
+        text = summary(info, len(table.failed), is_too_small=not state.walks and len(too_few) > 0)
         self.run.instance.note(Note(NoteKind.CELLS, text, self.run.builder.name))
-        if warning := report.rare_label_warning(info):
+        if warning := rare_label_warning(info):
             self.run.warn(warning, NoteKind.CELLS)
 
     def _take(self, state: State, table: Table) -> None:
@@ -137,7 +140,7 @@ class CascadeRun(Asking):
             agreement=(size - min(predicted, budget) - len(table.failed)) / size if size else 1.0,
             confidence=options.confidence if predicted > budget else 1.0,
             walks=walks,
-            labels=report.describe_labels(state.walks, table, self._choices, options.agreement),
+            labels=describe_labels(state.walks, table, self._choices, options.agreement),
             question=self._covered.question,
             state=keeper.put(state, [each.training_calls for each in walks]),
             has_lost_rows=has_lost_rows or any(each.has_lost_rows for each in keeper.earlier),
@@ -166,3 +169,59 @@ class CascadeRun(Asking):
             trained_on=count,
             training_calls=calls,
         )
+
+
+def describe_labels(
+    walks: Sequence[Walk], table: Table, choices: Sequence[Any], agreement: float
+) -> tuple[LabelInfo, ...]:
+    """No label counts as rare if nothing is predicted."""
+    if not walks:
+        return ()
+    predicted, answers = np.concatenate([walk.counted_audits() for walk in walks], axis=1)
+    differs = predicted != answers
+    cells = np.concatenate([walk.predicted[places] for walk, places in standing(walks, table)])
+    allowed = complement(agreement) * len(table.ids) if len(cells) else 0
+    groups = predicted, predicted[differs], answers[differs], np.append(table.labels, cells)
+    *tallies, rows = (np.bincount(labels[labels >= 0], minlength=len(choices)).tolist() for labels in groups)
+    return tuple(map(LabelInfo, choices, *tallies, [count < allowed for count in rows]))
+
+
+def summary(info: CascadeInfo, failed_rows: int, *, is_too_small: bool) -> str:
+    text = f"{info.asked:,} of {counted(info.rows, 'row')} asked"
+    if not info.predicted:
+        return text + (": too few rows for a cascade to gain" if is_too_small else ", and none predicted")
+    saved = f"{counted(info.predicted, 'call')} of unknown cost" if info.saved is None else money(info.saved)
+    promise = f"at least {_percent(info.agreement)} of rows, with {_percent(info.confidence)} confidence"
+    text += f"; {saved} saved; the column agrees with the model on {promise}"
+    if failed_rows:
+        text += f", counting {counted(failed_rows, 'failed row')} as disagreeing"
+    return f"{text}; {_audits(info)}"
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that it never claims too much."""
+    return f"{math.floor((1 - complement(share)) * 10_000) / 100:g}%"
+
+
+def _audits(info: CascadeInfo) -> str:
+    audits, wrong, failed = (
+        sum(getattr(each, name) for each in info.walks) for name in ("audits", "disagreements", "unanswered")
+    )
+    text = f"{wrong:,} of {counted(audits, 'audit')} disagreed"
+    if failed:
+        text += f", counting {failed:,} that failed"
+    worst = sorted((each for each in info.labels if each.audits), key=lambda each: -each.disagreements)
+    named = worst[:_WORST_LABELS_SHOWN]
+    shown = [f"{shorten(each.label, 40)} {each.disagreements:,} of {each.audits:,}" for each in named]
+    return f"{text} ({', '.join(shown)}{', ...' if len(worst) > len(shown) else ''})" if shown else text
+
+
+def rare_label_warning(info: CascadeInfo) -> str | None:
+    if not (rare := [f'"{each.label}"' for each in info.labels if each.rare]):
+        return None
+    names = ", ".join(rare[:_RARE_LABELS_SHOWN])
+    if len(rare) > _RARE_LABELS_SHOWN:
+        names += f" and {len(rare) - _RARE_LABELS_SHOWN:,} more"
+    labels = f"{counted(len(rare), 'label')} rarer than the disagreement allowed"
+    advice = "Raise agreement, or remove the cascade, if rare labels matter."
+    return f"the cascade could miss most rows of {labels}: {names}. {advice}"

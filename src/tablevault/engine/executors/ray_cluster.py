@@ -1,17 +1,24 @@
-"""Make calls on a Ray cluster. Workers are sent all that they need; only the driver touches the vault."""
+"""Make calls on a Ray cluster, which is joined or else started.
+
+Workers are sent all that they need; only the driver touches the vault.
+"""
 
 import hashlib
+import ipaddress
+import logging
 import os
 import queue
 import re
 import secrets
 import shutil
+import socket
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +26,8 @@ from tablevault.builders.attempt import Outcome
 from tablevault.builders.context import CallContext, CallError
 from tablevault.builders.spec import MAX_THREADS
 from tablevault.engine.executors.base import Assignment, Executor
-from tablevault.engine.executors.ray_session import capacity, connect, ray
 from tablevault.engine.executors.worker import POLL, RayWorker, pack, unpack_outcome
+from tablevault.errors import ArgumentError, ExecutionError
 from tablevault.store.workers import GRACE
 from tablevault.values.file_names import path_of
 from tablevault.values.plain import Artifact
@@ -28,6 +35,107 @@ from tablevault.values.records import Mutable
 
 MAX_LOSSES = 5
 """A call that loses its node this often may well be what brings nodes down, and fails."""
+
+_connecting = threading.Lock()
+"""Ray allows one connection for each process."""
+
+_SINGLE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# The last would upload the working directory under `uv run`.
+_OFF_LOCALLY = ("RAY_USAGE_STATS_ENABLED", _SINGLE_MACHINE, "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+_SWITCHES_MODULE = "ray._private.ray_constants"
+_LOCAL_SWITCHES = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
+
+
+@contextmanager
+def _local_environment() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in _OFF_LOCALLY}
+    os.environ.update(dict.fromkeys(_OFF_LOCALLY, "0"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+try:
+    with _local_environment() if _address() == "local" else nullcontext():  # Ray reads them on import
+        import ray
+except ImportError as error:
+    message = 'executor="ray" needs the extra "ray": run pip install ".[ray]" in a clone of TableVault'
+    raise ArgumentError(message) from error
+
+
+def connect() -> None:
+    """Use this process's connection, else `RAY_ADDRESS`, else a new local cluster. It lasts until exit."""
+    with _connecting:
+        if ray.is_initialized():
+            return
+        address = _address()
+        started: Future[None] = Future()
+        threading.Thread(target=_hold, args=(address, started), name="tablevault-ray", daemon=True).start()
+        try:
+            started.result()
+        except Exception as error:
+            what = "start a local Ray cluster" if address == "local" else f"join Ray at RAY_ADDRESS={address}"
+            raise ExecutionError(f"cannot {what}: {error}") from error
+
+
+def _hold(address: str, started: Future[None]) -> None:
+    """On Linux a local cluster dies with the thread that started it, so this one never ends."""
+    try:
+        if address == "local":
+            with _on_loopback():
+                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
+        else:
+            # Ray itself tries a wrong address for minutes. It reads localhost as this machine's own address.
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            if port.isdigit() and host not in ("localhost", ""):
+                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            ray.init(address, logging_level=logging.ERROR)
+    except BaseException as error:
+        started.set_exception(error)
+    else:
+        started.set_result(None)
+        threading.Event().wait()
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Whoever reaches Ray's ports can run code, and it swaps a given 127.0.0.1 for the outside address.
+
+    Only its single-machine mode does not. If the program imported Ray first, the environment came too late,
+    so Ray's private copies are set too, where it still has them. Its public API then says if that worked.
+    """
+    constants = getattr(sys.modules.get(_SWITCHES_MODULE), "__dict__", {})
+    before = {name: constants[name] for name in _LOCAL_SWITCHES if name in constants}
+    constants.update(dict.fromkeys(before, False))
+    try:
+        with _local_environment():
+            host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            if not ipaddress.ip_address(host).is_loopback:
+                raise RuntimeError(
+                    f"it would listen on {host}, where other machines can reach it. Set {_SINGLE_MACHINE}=0 "
+                    "before Ray is imported, or call ray.init yourself"
+                )
+            yield
+    finally:
+        constants.update(before)
+
+
+def capacity(cpus: float, gpus: float) -> int:
+    """How many workers of this size the live nodes hold. One that asks for nothing counts as one CPU."""
+    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
+    needs = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+    size, live = needs or {"CPU": 1}, (node["Resources"] for node in nodes if node["Alive"])
+    fits = sum(min(int(has.get(name, 0) / amount + 1e-9) for name, amount in size.items()) for has in live)
+    return fits if needs else max(fits, 1)
 
 
 class _Actor(Mutable, eq=False):
@@ -95,10 +203,9 @@ class _ActorPool:
     def _check_room(self) -> None:
         cpus, gpus = self._assignment.cpus, self._assignment.gpus
         if not capacity(cpus, gpus):
-            self._problem = (
-                f"no live node of the Ray cluster has the {cpus:g} CPUs and {gpus:g} GPUs that each worker "
-                "asks for; lower the builder's cpus or gpus, or add such a node"
-            )
+            why = f"has the {cpus:g} CPUs and {gpus:g} GPUs that each worker asks for"
+            advice = "lower the builder's cpus or gpus, or add such a node"
+            self._problem = f"no live node of the Ray cluster {why}; {advice}"
 
     def _top_up(self) -> None:
         with self._lock:

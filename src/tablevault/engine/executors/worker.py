@@ -168,8 +168,14 @@ class RayWorker:
         """The outcome, and the files that the call left in `folder`."""
         if given or folder:
             os.makedirs(self._root, 0o700, exist_ok=True)
-        for path, content in given.items():
-            _place(Path(path), content)
+        for name, content in given.items():
+            if not (path := Path(name)).exists():
+                # The workers of one node share these files, so each appears whole or not at all.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                    file.write(content)
+                os.chmod(file.name, 0o444)
+                os.replace(file.name, path)
         if not folder:
             return self._worker.call(arguments, batch, folder), {}
         shutil.rmtree(folder, ignore_errors=True)  # a lost worker may have begun this call
@@ -185,16 +191,6 @@ class RayWorker:
     def close(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
         self._worker.close()
-
-
-def _place(path: Path, content: bytes) -> None:
-    """The workers of one node share these files, so each appears whole or not at all."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        os.chmod(file.name, 0o444)
-        os.replace(file.name, path)
 
 
 def _files_in(folder: Path) -> dict[str, bytes]:

@@ -191,11 +191,9 @@ class Gathered(Record, frozen=True, dict=True):
 
     def clash(self, row: int, name: str, other: str, count: int = 1) -> UnstorableError:
         more = f" ({count:,} rows differ there)" if count > 1 else ""
-        message = (
-            f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))} "
-            f'is in {other} already, with another value of "{name}"{more}. '
-            'To let the later row replace the earlier, pass mode="upsert".'
-        )
+        where = f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))}"
+        advice = 'To let the later row replace the earlier, pass mode="upsert".'
+        message = f'{where} is in {other} already, with another value of "{name}"{more}. {advice}'
         return advising(UnstorableError(message), "mode")
 
 

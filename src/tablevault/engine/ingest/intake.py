@@ -184,7 +184,7 @@ class Intake(Record, frozen=True, dict=True):
         """Where each row was in `previous`, if it is unchanged, else -1. And what the summary says."""
         old = {name: without_verdicts(self.objects, previous, name) for name in previous.info.given_columns}
         if self.key and tuple(self.key) == previous.info.primary_key:
-            found = _find(old, [new[name] for name in self.key], self.key)
+            found = _find([old[name] for name in self.key], [new[name] for name in self.key])
         else:
             found = upsert.match_by_content(old, new)
         now = np.flatnonzero(found >= 0)
@@ -320,12 +320,11 @@ class Intake(Record, frozen=True, dict=True):
         return Arrivals(merged(objects, rows, numbers, merge).info, deliveries)
 
 
-def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> Rows:
-    before, count = [old[name] for name in key], len(wanted[0])
+def _find(before: Sequence[StoredColumn], wanted: Sequence[StoredColumn]) -> Rows:
     if [each.info.digest for each in before] == [each.info.digest for each in wanted]:
-        return positions(count)
-    if not count or not len(before[0]):
-        return np.full(count, -1, np.int64)
+        return positions(len(wanted[0]))
+    if not len(wanted[0]) or not len(before[0]):
+        return np.full(len(wanted[0]), -1, np.int64)
     return find_rows(before, [each.whole() for each in wanted])
 
 

@@ -76,7 +76,7 @@ class Arguments:
                     refuse_words_for_no([value])
         self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
-    def keys(self, scope: "Scope", among: Rows | None = None) -> Keys:
+    def keys(self, scope: "KeyScope", among: Rows | None = None) -> Keys:
         """The call key of each row, or of those `among`."""
         more = scope.more_arguments
         resolved = self.resolved | {name: Fixed(len(self.rows), each) for name, each in more.items()}
@@ -145,10 +145,8 @@ class Arguments:
         empty = np.zeros(len(self.rows), bool)
         if not self._varying.isdisjoint(texts):
             empty = np.all([self.resolved[name].blanks() for name in self._varying], axis=0) & ~nulls
-        first, second = (
-            sum(row not in self.problems and row not in self.blank for row in np.flatnonzero(mask).tolist())
-            for mask in (nulls, empty)
-        )
+        unasked = {*self.problems, *self.blank}
+        first, second = (len(set(np.flatnonzero(mask).tolist()) - unasked) for mask in (nulls, empty))
         return first, second
 
 
@@ -190,7 +188,7 @@ class Repeats:
         return places
 
 
-class Scope(Mutable):
+class KeyScope(Mutable):
     pool: str
     row_key: Sequence[AnyColumn] = ()
     more_arguments: Mapping[str, int] = {}
@@ -207,7 +205,7 @@ class CallKeys:
         self.counts_repeats = not is_shared and not own.primary_key
         key = [] if is_shared else own.key_columns
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
-        self._scopes = [Scope(pool, each) for pool in self.pools for each in spellings]
+        self._scopes = [KeyScope(pool, each) for pool in self.pools for each in spellings]
         earlier, code = run.records.earlier_pools(run.step, run.steps), run.builder.code
         self._tested_input = "document"
         self._is_sound: Callable[[Any], bool] = _was_read_rightly
@@ -216,7 +214,7 @@ class CallKeys:
             spec, self._tested_input, self._is_sound = calls
             step = run.step.but(builder=run.builder.but(spec=spec))
             earlier = list(filter(run.records.pool_size, run.records.pools(step, run.steps)))
-        self._earlier_scopes = [Scope(*each) for each in product(earlier, spellings, more_arguments)]
+        self._earlier_scopes = [KeyScope(*each) for each in product(earlier, spellings, more_arguments)]
         self.pools += earlier
 
     def look_up(self, arguments: Arguments, among: Rows, records: ReusableCalls) -> tuple[Keys, Rows]:
@@ -234,7 +232,7 @@ class CallKeys:
                 places[sound] = found[sound]
         return keys, places
 
-    def _keys(self, arguments: Arguments, among: Rows, scope: Scope) -> Keys:
+    def _keys(self, arguments: Arguments, among: Rows, scope: KeyScope) -> Keys:
         keys = arguments.keys(scope, among)
         return scope.repeats.numbered(keys) if self.counts_repeats else keys
 

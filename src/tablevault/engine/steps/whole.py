@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from starlette.types import Scope
 
 from tablevault.builders.attempt import Fault
 from tablevault.builders.builder import Builder
@@ -19,7 +18,7 @@ from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.ingest.batches import slices_of
 from tablevault.engine.plan import estimate_calls, expected_requests
 from tablevault.engine.run import BuilderRun, Demand, Run
-from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.arguments import Arguments, KeyScope
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.ingesting import declared_dtypes, take_in
 from tablevault.engine.steps.reuse import ReusableCalls
@@ -58,7 +57,7 @@ def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
     arguments.apply_when(arguments.rows)
     problem = arguments.problems.get(0)
     # Its inputs are not hashed where no other operation could reuse the call.
-    hashed = [arguments.keys(Scope(pool)) for pool in pools if builder.cache != "never"]
+    hashed = [arguments.keys(KeyScope(pool)) for pool in pools if builder.cache != "never"]
     keys = np.vstack(hashed) if hashed else np.zeros((1, 16), np.uint8)
     with closing(Dispatcher(run.caller, run.step, 1, None)) as dispatcher:
         dispatcher.use(arguments)
