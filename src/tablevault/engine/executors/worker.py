@@ -119,13 +119,10 @@ class _Cause(Record, frozen=True):
         with suppress(Exception):
             message = str(error)
             pickled = pack(error)
-        base = next(
-            kind
-            for kind in type(error).__mro__
-            if kind.__module__ == "builtins"
-            and issubclass(kind, BaseException)
-            and not issubclass(kind, BaseExceptionGroup | UnicodeError)  # these take more than a message
-        )
+        kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
+        built_in = (kind for kind in kinds if kind.__module__ == "builtins")
+        # The two that are passed over take more than a message.
+        base = next(kind for kind in built_in if not issubclass(kind, BaseExceptionGroup | UnicodeError))
         return cls(pickled, type(error).__name__, base, message)
 
     def rebuilt(self) -> BaseException:
@@ -171,8 +168,14 @@ class RayWorker:
         """The outcome, and the files that the call left in `folder`."""
         if given or folder:
             os.makedirs(self._root, 0o700, exist_ok=True)
-        for path, content in given.items():
-            _place(Path(path), content)
+        for name, content in given.items():
+            if not (path := Path(name)).exists():
+                # The workers of one node share these files, so each appears whole or not at all.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                    file.write(content)
+                os.chmod(file.name, 0o444)
+                os.replace(file.name, path)
         if not folder:
             return self._worker.call(arguments, batch, folder), {}
         shutil.rmtree(folder, ignore_errors=True)  # a lost worker may have begun this call
@@ -190,21 +193,8 @@ class RayWorker:
         self._worker.close()
 
 
-def _place(path: Path, content: bytes) -> None:
-    """The workers of one node share these files, so each appears whole or not at all."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        os.chmod(file.name, 0o444)
-        os.replace(file.name, path)
-
-
 def _files_in(folder: Path) -> dict[str, bytes]:
     """A link to a file outside the folder is no artifact, and stays behind."""
     real = folder.resolve()
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.resolve().is_relative_to(real)
-    }
+    inside = (path for path in folder.rglob("*") if path.is_file() and path.resolve().is_relative_to(real))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in inside}
