@@ -116,16 +116,11 @@ def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
     fields: dict[str, Any] = {"model": f"local/{(name or SMALL_MODEL).removeprefix('local/')}"}
     if name is None or (Path(name) / SMALL_WEIGHTS).is_file():
         fields |= {"weights": SMALL_WEIGHTS, "max_tokens": 512}  # the opening tells the genre, and is quick
-    tv.ingest(
-        "genres", pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())}), primary_key="genre"
-    )
+    genres = pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())})
+    tv.ingest("genres", genres, primary_key="genre")
     anchors = {"vector": embed("<<genres.text[self.key]>>", **fields)}
-    genre = call(
-        "vectors.nearest",
-        query="<<self.vector[index]>>",
-        vectors="<<anchors.vector>>",
-        values="<<anchors.genre>>",
-    )
+    among = {"vectors": "<<anchors.vector>>", "values": "<<anchors.genre>>"}
+    genre = call("vectors.nearest", query="<<self.vector[index]>>", **among)
     labels = {"vector": embed("{text}", **fields), "genre": genre}
     return [("anchors", "genres", anchors), ("labels", "documents", labels)]
 
@@ -134,18 +129,15 @@ def _with_chat_model(tv: TableVault, model: str, base_url: str | None) -> Builds
     """The model sees only the start of each document, which fits the context of a small one."""
     tv.create_code_module("excerpts", text='def opening(text, length):\n    return (text or "")[:length]\n')
     prompt = "Is this text fiction or nonfiction?\n\n{opening}"
-    columns = {
-        "opening": call("excerpts.opening", length=_OPENING_LENGTH),
-        "genre": llm(prompt, model=model, choices=list(GENRES), base_url=base_url),
-    }
-    return [("labels", "documents", columns)]
+    opening = call("excerpts.opening", length=_OPENING_LENGTH)
+    genre = llm(prompt, model=model, choices=list(GENRES), base_url=base_url)
+    return [("labels", "documents", {"opening": opening, "genre": genre})]
 
 
 def _build(tv: TableVault, builds: Builds, *, is_local: bool) -> str:
     try:
-        ids = [
-            tv.build(name, rows=rows, columns=columns, on_error="continue") for name, rows, columns in builds
-        ]
+        for name, rows, columns in builds:
+            process_id = tv.build(name, rows=rows, columns=columns, on_error="continue")
     except ExecutionError as error:
         if not is_local:
             error.advising("model", "base_url")
@@ -154,7 +146,7 @@ def _build(tv: TableVault, builds: Builds, *, is_local: bool) -> str:
             f"{error}\nTo use a model that is on disk: tablevault demo --embedding-model FOLDER, where "
             "FOLDER holds tokenizer.json and onnx/model.onnx."
         ) from error
-    return tv.get_process(ids[-1]).summary()
+    return tv.get_process(process_id).summary()
 
 
 def _override(tv: TableVault, say: Callable[[str], None], wanted: str | None) -> str:

@@ -47,12 +47,10 @@ def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
     paths = {}
     for (source, target), route in routes.items():
         places = [*range(depths[source], depths[source] + len(route) - 1), depths[target]]
-        paths[source, target] = _path(
-            [(lefts[at], widths[at], middles[at][slot]) for at, slot in zip(places, route, strict=True)]
-        )
-    boxes = {
-        name: (lefts[at], middles[at][name,] - NODE_HEIGHT // 2, widths[at]) for name, at in depths.items()
-    }
+        stops = [(lefts[at], widths[at], middles[at][slot]) for at, slot in zip(places, route, strict=True)]
+        paths[source, target] = _path(stops)
+    tops = {name: middles[at][name,] - NODE_HEIGHT // 2 for name, at in depths.items()}
+    boxes = {name: (lefts[at], tops[name], widths[at]) for name, at in depths.items()}
     return Drawing(lefts[-1] - _GAP_X + _MARGIN, height, boxes, paths)
 
 

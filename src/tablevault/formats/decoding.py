@@ -28,13 +28,9 @@ def encoding_of(data: bytes) -> str | None:
         return "utf-8"
     from chardet import EncodingEra, detect
 
-    found = detect(
-        data,
-        max_bytes=len(data),
-        encoding_era=EncodingEra.MODERN_WEB,
-        prefer_superset=True,
-        compat_names=False,
-    )["encoding"]
+    era = EncodingEra.MODERN_WEB
+    guess = detect(data, max_bytes=len(data), encoding_era=era, prefer_superset=True, compat_names=False)
+    found = guess["encoding"]
     return "utf-8" if is_valid and not str(found).startswith(("utf-16", "utf-32")) else found
 
 
@@ -64,12 +60,8 @@ def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
 
 def decode_table(data: bytes, name: str, encoding: str | None) -> str:
     """As `decode`. A table keeps its `encoding`, so that must not garble a later file which is UTF-8."""
-    if (
-        encoding
-        and not codecs.lookup(encoding).name.startswith("utf")
-        and not data.isascii()
-        and _is_utf8(data)
-    ):
+    is_legacy = encoding and not codecs.lookup(encoding).name.startswith("utf")
+    if is_legacy and not data.isascii() and _is_utf8(data):
         encoding = None
     remedy = "Pass the file's encoding=, or save it as UTF-8."
     text = decode(data, name, encoding, remedy=remedy)

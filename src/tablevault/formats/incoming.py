@@ -17,14 +17,9 @@ from tablevault.values.text import printable
 
 IngestMode = Literal["replace", "append", "upsert"]
 FILE_NAME, ARTIFACT_NAME = "file_name", "artifact_name"
-FORMULA_FAILURES = {
-    "unsaved": Failure(
-        "its formula has no saved result. Open the workbook in a spreadsheet program and save it"
-    ),
-    "error": Failure(
-        "its formula gives an error, such as #DIV/0! or #N/A. Mend it, or put that in null_values="
-    ),
-}
+_UNSAVED = "its formula has no saved result. Open the workbook in a spreadsheet program and save it"
+_ERROR = "its formula gives an error, such as #DIV/0! or #N/A. Mend it, or put that in null_values="
+FORMULA_FAILURES = {"unsaved": Failure(_UNSAVED), "error": Failure(_ERROR)}
 """A workbook's cells that have no value. These are failed in the table, and do not stop an ingest."""
 
 

@@ -26,17 +26,8 @@ OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # old Office files, and new
 MAX_DEPTH = 60
 """Structure that is nested more deeply is read as plain text, so that time stays in line with size."""
 
-DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    expat.ExpatError,
-    ElementTree.ParseError,
-    EOFError,
-    OSError,
-    RuntimeError,
-    ValueError,
-)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError)
+DAMAGE = (*_ZIP_ERRORS, expat.ExpatError, ElementTree.ParseError, ValueError)
 """What reading a damaged archive raises."""
 
 
@@ -81,13 +72,12 @@ class Package:
     def links(self, part: str) -> dict[str, Relationship]:
         """The parts that an Office part refers to, by their ids."""
         folder, name = posixpath.split(part)
-        return {
-            link.get("Id", ""): Relationship(
-                link.get("Type", "").rpartition("/")[2], beside(part, link.get("Target", ""))
-            )
-            for link in self.optional_tree(posixpath.join(folder, "_rels", f"{name}.rels"))
-            if link.get("TargetMode") != "External"
-        }
+        found = {}
+        for link in self.optional_tree(posixpath.join(folder, "_rels", f"{name}.rels")):
+            if link.get("TargetMode") != "External":
+                kind = link.get("Type", "").rpartition("/")[2]
+                found[link.get("Id", "")] = Relationship(kind, beside(part, link.get("Target", "")))
+        return found
 
     def main_part(self, usual: str) -> str:
         return next((link.part for link in self.links("").values() if link.kind == "officeDocument"), usual)
@@ -113,13 +103,11 @@ def unzip(path: Path, folder: Path, wanted: re.Pattern[str]) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             files = (each for each in archive.infolist() if not stat.S_ISLNK(each.external_attr >> 16))
-            members = [
-                (name, each) for each in files if wanted.fullmatch(name := _member_name(each, path.name))
-            ]
+            named = ((_member_name(each, path.name), each) for each in files)
+            members = [(name, each) for name, each in named if wanted.fullmatch(name)]
             most = min(limits.grown(limits.UNPACKED_BYTES, size), limits.MAX_EXPANDED_BYTES)
-            limits.check_size(
-                path.name, sum(each.file_size for _, each in members), most, "bytes when unzipped"
-            )
+            expanded = sum(each.file_size for _, each in members)
+            limits.check_size(path.name, expanded, most, "bytes when unzipped")
             for name, member in members:
                 if member.flag_bits & 1:
                     raise ArgumentError(f"{path.name} is encrypted. Unzip it, and ingest the folder.")

@@ -236,15 +236,8 @@ class _Reader:
 
 def builder_text(fields: Mapping[str, Any]) -> str:
     """A builder file, as a person would write it."""
-    first = (
-        "builder_type",
-        "changed_columns",
-        "primary_key",
-        "query",
-        "code_module",
-        "python_function",
-        "model",
-    )
+    first = ["builder_type", "changed_columns", "primary_key"]
+    first += ["query", "code_module", "python_function", "model"]
     data = {name: _written(fields[name], name) for name in dict.fromkeys([*first, *fields]) if name in fields}
 
     def styled(value: Any) -> Any:

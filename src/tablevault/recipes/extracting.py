@@ -80,12 +80,9 @@ def _answer_schema(schema: Any) -> dict[str, Any]:
         raise ArgumentError("extract(): schema describes one record, as an object with properties.")
     for name in properties.keys() & _PLACE:
         raise ArgumentError(f'extract(): "{name}" says where a quote is; give that field another name.')
-    record = {
-        **record,
-        "type": "object",
-        "properties": {**properties, "quote": {**properties.get("quote", {}), "type": "string"}},
-        "required": list(dict.fromkeys([*record.get("required", ()), "quote"])),
-    }
+    properties = {**properties, "quote": {**properties.get("quote", {}), "type": "string"}}
+    required = list(dict.fromkeys([*record.get("required", ()), "quote"]))
+    record = {**record, "type": "object", "properties": properties, "required": required}
     records = {"records": {"type": "array", "items": record}}
     return {"type": "object", "properties": records, "required": ["records"], **defined}
 

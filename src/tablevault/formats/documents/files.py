@@ -121,13 +121,8 @@ def parse(data: bytes, file_name: str, name: str, encoding: str | None = None) -
     from tablevault.formats.documents import html, mail, opendocument, rtf, slides, word
 
     paged = {".pptx": slides.slides, ".epub": html.epub_chapters}
-    unpaged = {
-        ".docx": word.word_text,
-        ".odt": opendocument.opendocument_text,
-        ".rtf": rtf.rtf_text,
-        ".eml": mail.eml_text,
-        ".msg": mail.msg_text,
-    }
+    unpaged = {".docx": word.word_text, ".odt": opendocument.opendocument_text, ".rtf": rtf.rtf_text}
+    unpaged |= {".eml": mail.eml_text, ".msg": mail.msg_text}
     if suffix in paged:
         return paged[suffix](data, name)
     return [unpaged[suffix](data, name) if suffix in unpaged else html.page_text(data, name, encoding)]

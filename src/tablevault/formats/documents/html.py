@@ -73,8 +73,7 @@ def labelled_encoding(label: str | None) -> str | None:
 
 def epub_chapters(data: bytes, name: str) -> list[str]:
     with opened(data, name, ".epub") as package:
-        root = package.tree("META-INF/container.xml").find(".//rootfile")
-        if root is None:
+        if (root := package.tree("META-INF/container.xml").find(".//rootfile")) is None:
             raise ValueError("it names no contents")
         contents = package.tree(index := beside("", root.get("full-path", "")))
         items = {item.get("id"): item for item in contents.iterfind("manifest/item")}
@@ -140,9 +139,8 @@ class _Visibility:
         if self.hidden and self._ends_by_itself and tag in _ENDED_BY[self.hidden]:
             self.hidden = None
         # A reader can unfold what is `until-found`, and only a script would hide a whole page.
-        is_marked = given.get("hidden", "until-found") != "until-found" or _CSS_HIDDEN.search(
-            given.get("style", "")
-        )
+        has_attribute = given.get("hidden", "until-found") != "until-found"
+        is_marked = has_attribute or _CSS_HIDDEN.search(given.get("style", ""))
         if tag in _VOID:
             return not (self.hidden or is_marked)
         if is_marked and not self.hidden and tag not in ("html", "body"):

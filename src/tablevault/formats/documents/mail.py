@@ -57,10 +57,8 @@ class _Mail:
         return re.sub(r"=\?[^?\s]+\?[BbQq]\?[^?]*\?=(?:\s+=\?[^?\s]+\?[BbQq]\?[^?]*\?=)*", self._words, value)
 
     def _words(self, match: re.Match[str]) -> str:
-        return "".join(
-            part if isinstance(part, str) else self._decoded(part, charset)
-            for part, charset in decode_header(match[0])
-        )
+        words = decode_header(match[0])
+        return "".join(part if isinstance(part, str) else self._decoded(part, label) for part, label in words)
 
     def _body(self, part: Message, attachments: list[str], depth: int) -> str:
         kind = part.get_content_type()

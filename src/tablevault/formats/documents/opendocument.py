@@ -45,11 +45,8 @@ class _Counter:
         if not attribute(own, "num-format"):
             return ""
         first = max(1, level + 1 - whole_number(attribute(own, "display-levels"), 1))
-        numbers = [
-            numeral(self.counts[shown], example)
-            for shown in range(first, level + 1)
-            if (example := attribute(self._levels.get(shown), "num-format"))
-        ]
+        examples = {at: attribute(self._levels.get(at), "num-format") for at in range(first, level + 1)}
+        numbers = [numeral(self.counts[at], example) for at, example in examples.items() if example]
         prefix, suffix = attribute(own, "num-prefix") or "", attribute(own, "num-suffix") or ""
         return (prefix + ".".join(numbers) + suffix).strip() + " "
 

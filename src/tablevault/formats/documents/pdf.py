@@ -20,7 +20,7 @@ from pypdfium2 import raw
 from tablevault.errors import ArgumentError
 from tablevault.formats.documents.layout import Style, marked, written_out
 
-_PASSWORD_FLAG = 1 << 13
+_PASSWORD_BIT = 1 << 13
 _BOXES = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
 _CHOICES = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
 
@@ -89,9 +89,7 @@ def _value(form: Any, field: Any) -> str:
         options = range(raw.FPDFAnnot_GetOptionCount(form, field))
         if chosen := [option for option in options if raw.FPDFAnnot_IsOptionSelected(form, field, option)]:
             return ", ".join(_string(raw.FPDFAnnot_GetOptionLabel, form, field, each) for each in chosen)
-    elif (
-        kind != raw.FPDF_FORMFIELD_TEXTFIELD or raw.FPDFAnnot_GetFormFieldFlags(form, field) & _PASSWORD_FLAG
-    ):
+    elif kind != raw.FPDF_FORMFIELD_TEXTFIELD or raw.FPDFAnnot_GetFormFieldFlags(form, field) & _PASSWORD_BIT:
         return ""
     return _string(raw.FPDFAnnot_GetFormFieldValue, form, field)
 
@@ -228,10 +226,6 @@ def _has_own_hyphen(left: str, right: str, spellings: set[str]) -> bool:
         return True
     if (left + right).lower() in spellings:
         return False
-    return (
-        f"{left}-{right}".lower() in spellings
-        or "-" in left + right
-        or len(left) == 1
-        or left.isupper() != right[0].isupper()
-        or left.lower() in _COMPOUND_STARTS
-    )
+    is_compound = f"{left}-{right}".lower() in spellings or "-" in left + right
+    is_prefix = len(left) == 1 or left.lower() in _COMPOUND_STARTS
+    return is_compound or is_prefix or left.isupper() != right[0].isupper()

@@ -17,20 +17,9 @@ _TOKEN = re.compile(
     rb"|\\'(?P<byte>[0-9A-Fa-f]{2})|\\(?P<sign>.)|(?P<brace>[{}])|(?P<text>[^\\{}\r\n\0]+)",
     re.DOTALL,
 )
-_CHARACTERS = {
-    "tab": "\t",
-    "line": "\n",
-    "emdash": "—",
-    "endash": "–",
-    "bullet": "•",
-    "~": "\xa0",
-    "_": "-",
-    "lquote": "‘",
-    "rquote": "’",
-    "ldblquote": "“",
-    "rdblquote": "”",
-    **dict.fromkeys(("emspace", "enspace", "qmspace", "nestcell"), " "),
-}
+_CHARACTERS = {"tab": "\t", "line": "\n", "emdash": "—", "endash": "–", "bullet": "•", "~": "\xa0", "_": "-"}
+_CHARACTERS |= {"lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”"}
+_CHARACTERS |= dict.fromkeys(("emspace", "enspace", "qmspace", "nestcell"), " ")
 _PARAGRAPH_ENDS = frozenset({"par", "sect", "page", "\n", "\r"})
 _UNSEEN = frozenset(
     """

@@ -30,8 +30,7 @@ _HEXADECIMAL = re.compile(r"[0-9A-Fa-f]{1,4}")
 def word_text(data: bytes, name: str) -> str:
     """Paragraphs are separated by an empty line; a table has a line per row and a tab between cells."""
     with opened(data, name, ".docx") as package:
-        part = min(filter(_MAIN_PART.fullmatch, package.archive.namelist()), default=None)
-        if part is None:
+        if (part := min(filter(_MAIN_PART.fullmatch, package.archive.namelist()), default=None)) is None:
             raise ValueError("it has no document part")
         linked = {link.kind: link.part for link in package.links(part).values()}
         styles = _WordStyles(package.optional_tree(linked.get("styles", "word/styles.xml")))
@@ -123,11 +122,8 @@ class _Numbering:
             if link := setting(definitions.get(key), "numStyleLink"):
                 key = by_style.get(link, key)
             levels = [*definitions.get(key, each).findall("lvl"), *each.findall("lvlOverride/lvl")]
-            restarts = {
-                _level_of(override): whole_number(start, 1)
-                for override in each.findall("lvlOverride")
-                if (start := setting(override, "startOverride"))
-            }
+            starts = ((_level_of(e), setting(e, "startOverride")) for e in each.findall("lvlOverride"))
+            restarts = {level: whole_number(start, 1) for level, start in starts if start}
             by_level = {_level_of(level): level for level in levels}
             self._lists[attribute(each, "numId")] = _WordList(by_level, counts.setdefault(key, {}), restarts)
 
@@ -153,9 +149,7 @@ def _level_of(element: Element) -> int:
 
 
 def _refuse_doctype(*_: object) -> None:
-    raise ValueError(
-        "it has a DOCTYPE, which Word never writes and whose entities could expand without bound"
-    )
+    raise ValueError("it has a DOCTYPE, which Word never writes and whose entities can expand without bound")
 
 
 class _WordBlock(Mutable):

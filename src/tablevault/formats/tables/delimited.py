@@ -13,14 +13,7 @@ import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, counted, warn
 from tablevault.formats.limits import check_shape
-from tablevault.formats.tables.header import (
-    SAMPLE_ROWS,
-    Row,
-    find_header,
-    name_columns,
-    quoted,
-    skips_totals,
-)
+from tablevault.formats.tables.header import SAMPLE_ROWS, Row, find_header, name_columns, quoted, skips_totals
 from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.lazy import pc
@@ -129,8 +122,7 @@ def _fit(text: str, name: str, first_line: int, delimiter: str) -> tuple[float, 
         widths.extend(len(row.cells) for row in islice(scanner, SAMPLE_ROWS))
     except ArgumentError:
         widths.append(0)
-    split = Counter(width for width in widths if width > 1)
-    if not split:
+    if not (split := Counter(width for width in widths if width > 1)):
         return ()
     width, count = split.most_common(1)[0]
     run = next((length for length, other in enumerate(reversed(widths)) if other != width), len(widths))
@@ -163,8 +155,7 @@ def read_delimited(
     dialect = Dialect(delimiter, padded, quotes_everything=head.startswith('"') and not is_exported)
 
     body = Scanner(text, dialect, name, scanner.line if header else first.number)
-    cells = _parse_regular(text[body.offset :], dialect, len(first.cells), name)
-    if cells is None:
+    if (cells := _parse_regular(text[body.offset :], dialect, len(first.cells), name)) is None:
         cells = _parse_any(body, first, name, options.ragged)
     positions = name_columns(header, [column.null_count < len(column) for column in cells], place)
     if len(cells[0]) > 1 and skips_totals([column[-1].as_py() for column in cells], name, options.totals_row):
@@ -284,11 +275,9 @@ def has_added_apostrophes(text: str) -> bool:
 
 def without_apostrophes(columns: Mapping[str, Column]) -> dict[str, Column]:
     def restored(cells: Column) -> Column:
-        if (
-            isinstance(cells, list)
-            or cells.type != pa.string()
-            or not pc.any(pc.starts_with(cells, "'")).as_py()
-        ):
+        if isinstance(cells, list) or cells.type != pa.string():
+            return cells
+        if not pc.any(pc.starts_with(cells, "'")).as_py():
             return cells
         return pa.array([cell and _original(cell) for cell in cells.to_pylist()], pa.string())
 

@@ -48,12 +48,9 @@ def read_table(
     from tablevault.values.dtypes import parse_dtype
 
     name, dtypes = path.name, dtypes or {}
-    as_text = {
-        *as_text,
-        *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == parse_dtype("text").arrow),
-    }
-    format = format_of(path, options.format)
-    if format is None:
+    text_type = parse_dtype("text").arrow
+    as_text = {*as_text, *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == text_type)}
+    if (format := format_of(path, options.format)) is None:
         raise ArgumentError(
             f"{name}: the suffix names no table format. Pass format= with one of {', '.join(FORMATS)}."
         ).advising("format")
@@ -65,9 +62,8 @@ def read_table(
         if format == "excel":
             from tablevault.formats.tables import sheets, workbooks
 
-            sheet = run_isolated(
-                content.name, limits.for_parsing(size), sheets.load_sheet, content.absolute(), options
-            )
+            allowance = limits.for_parsing(size)
+            sheet = run_isolated(content.name, allowance, sheets.load_sheet, content.absolute(), options)
             return workbooks.sheet_columns(sheet, content.name, options, dtypes, as_text)
         if format == "parquet":
             from tablevault.formats.tables.parquet import partition_values, read_parquet

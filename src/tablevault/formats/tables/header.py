@@ -110,11 +110,8 @@ def name_columns(
 def skips_totals(last_row: Sequence[Any], name: str, totals_row: str | None) -> bool:
     """Whether the last row holds totals and is to be left out. Read as data, it would double every sum."""
     filled = [cell for cell in last_row if not is_blank(cell)]
-    if (
-        len(filled) < 2
-        or not _TOTAL.fullmatch(cell_text(filled[0]).strip())
-        or not all(map(_is_value, filled[1:]))
-    ):
+    has_label = len(filled) > 1 and _TOTAL.fullmatch(cell_text(filled[0]).strip())
+    if not has_label or not all(map(_is_value, filled[1:])):
         return False
     if totals_row is None:
         raise ArgumentError(
@@ -136,11 +133,8 @@ def _below_preamble(rows: Sequence[Row], place: str) -> Row | None:
         if above == 1 and row.after_gap:
             return row
         if row.after_gap or (above == 1 and _is_title(rows[0], row, counts[position:])):
-            warn(
-                f"{place} {row.number} is read as the header, and what is above it as a title. "
-                f"Pass header_row={row.number} to confirm, or another row's number.",
-                "header_row",
-            )
+            guess = f"{place} {row.number} is read as the header, and what is above it as a title"
+            warn(f"{guess}. Pass header_row={row.number} to confirm, or another row's number.", "header_row")
             return row
         if 2 * counts[0] <= counts[position] and _is_padded(rows[0], row) and not _has_corner(rows[0]):
             raise ArgumentError(

@@ -39,8 +39,7 @@ _ARROW_TYPES = {
 
 def to_column(cells: list[Any]) -> Column:
     """An Arrow array, or the list itself if it is mixed, nested, or holds what Arrow would refuse."""
-    arrow_type = _ARROW_TYPES.get(frozenset(map(type, cells)) - {type(None)})
-    if arrow_type is None:
+    if (arrow_type := _ARROW_TYPES.get(frozenset(map(type, cells)) - {type(None)})) is None:
         return cells
     try:
         return pa.array(cells, arrow_type)
@@ -146,9 +145,8 @@ _PART = "[0-9]{1,2}"
 _NAME = "[A-Za-z]{3,9}"
 _ZONE = "Z|[-+][0-9]{2}(?::?[0-9]{2})?"
 _SECONDS = r":[0-9]{2}(?:\.[0-9]{1,6})?"
-_ISO = (
-    f"(?:[1-9][0-9]{{3}}|0001)-[0-9]{{2}}-[0-9]{{2}}(?:[T ][0-9]{{2}}:[0-9]{{2}}(?:{_SECONDS})?(?:{_ZONE})?)?"
-)
+_ISO_DATE = "(?:[1-9][0-9]{3}|0001)-[0-9]{2}-[0-9]{2}"
+_ISO = f"{_ISO_DATE}(?:[T ][0-9]{{2}}:[0-9]{{2}}(?:{_SECONDS})?(?:{_ZONE})?)?"
 _TIME = f"(?:,?[T ](?P<hour>{_PART})(?P<rest>:[0-9]{{2}}(?:{_SECONDS})?)(?: ?(?P<half>[AaPp])[Mm])?)?"
 _PLAIN_LAYOUTS = (
     f"(?P<year>{_YEAR})[-/](?P<month>{_PART})[-/](?P<day>{_PART})",
@@ -181,8 +179,7 @@ def parse_layout(texts: pa.Array, layout: str) -> "pa.Array | None":
         return None
     iso = []
     for text in texts.to_pylist():
-        match = pattern.fullmatch(text)
-        if match is None:
+        if (match := pattern.fullmatch(text)) is None:
             return None
         month = int(match["month"]) if match["month"].isdigit() else _MONTHS.get(match["month"].lower(), 0)
         stamp = f"{match['year']}-{month:02}-{match['day']:0>2}"
@@ -247,11 +244,8 @@ def infer_types(
             column: pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), nulls), null, cells)
             for column, cells in columns.items()
         }
-    candidates = {
-        column: texts
-        for column, cells in columns.items()
-        if column not in as_text and (texts := _distinct_if_typed(cells)) is not None
-    }
+    distinct = {each: _distinct_if_typed(columns[each]) for each in columns if each not in as_text}
+    candidates = {column: texts for column, texts in distinct.items() if texts is not None}
     inferred = {_inferred_decimal(texts, comma_separated) for texts in candidates.values()} - {None}
     conventions = _Conventions(options, inferred.pop() if len(inferred) == 1 else None, comma_separated)
     result: dict[str, Column] = dict(columns)
@@ -341,33 +335,25 @@ def _mostly(flags: pa.Array) -> bool:
 
 
 def _numbers(texts: pa.Array, conventions: _Conventions) -> "Column | None":
-    if are_integers(texts):
-        values = parse_numbers(texts, ".")
-    elif are_codes(texts):
+    is_whole = are_integers(texts)
+    if not is_whole and are_codes(texts):
         return None
-    else:
-        values = parse_numbers(texts, _decimal_mark(texts, conventions))
+    values = parse_numbers(texts, "." if is_whole else _decimal_mark(texts, conventions))
     if values is None:
         raise _Ambiguous("it has numbers with more digits than a float keeps.")
-    if (
-        conventions.options.decimal is None
-        and not isinstance(values, list)
-        and len(pc.unique(values)) < len(values)
-    ):
-        seen: dict[float, str] = {}  # sections 1.1 and 1.10 are two keys, and would be one number
-        for text, value in zip(texts.to_pylist(), values.to_pylist(), strict=True):
-            if (other := seen.setdefault(value, text)) != text:
-                raise _Ambiguous(
-                    f"{quoted(other)} and {quoted(text)} would become one number. "
-                    f'Pass decimal="{possible_marks(texts)[0]}" to read it as numbers.',
-                    "decimal",
-                )
+    if conventions.options.decimal or isinstance(values, list) or len(pc.unique(values)) == len(values):
+        return values
+    seen: dict[float, str] = {}  # sections 1.1 and 1.10 are two keys, and would be one number
+    for text, value in zip(texts.to_pylist(), values.to_pylist(), strict=True):
+        if (other := seen.setdefault(value, text)) != text:
+            problem = f"{quoted(other)} and {quoted(text)} would become one number"
+            remedy = f'Pass decimal="{possible_marks(texts)[0]}" to read it as numbers.'
+            raise _Ambiguous(f"{problem}. {remedy}", "decimal")
     return values
 
 
 def _decimal_mark(texts: pa.Array, conventions: _Conventions) -> str:
-    marks = possible_marks(texts)
-    if not marks:
+    if not (marks := possible_marks(texts)):
         raise _Ambiguous("it mixes decimal points and decimal commas.")
     if given := conventions.options.decimal:
         if given not in marks:

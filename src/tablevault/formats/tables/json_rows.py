@@ -18,6 +18,7 @@ from tablevault.formats.tables.inference import Column, is_exact, to_column
 
 _SPARSE = 10  # cells for each value that the file holds
 _CHUNK_COST = 100  # cells that take as long to make as one more chunk of a column
+_TOO_DEEP = f"has a value nested more than {limits.MAX_JSON_DEPTH} deep, which is the limit."
 _NOT_SPACE = re.compile(r"\S")
 _LIKELY_CAUSES = (
     (re.compile(r"//|/\*|#"), "JSON has no comments"),
@@ -78,7 +79,7 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
                 f"{name}, line {_line(text, error.pos)}: not valid JSON ({problem}){cause}."
             ) from None
         except RecursionError:
-            raise _too_deep(name) from None
+            raise ArgumentError(f"{name} {_TOO_DEEP}") from None
         except (ArgumentError, ValueError, InvalidOperation) as error:
             why = error if isinstance(error, ArgumentError) else "a number is too long. Write it as text."
             raise ArgumentError(f"{name}, in the value from line {_line(text, offset)}: {why}") from None
@@ -148,9 +149,8 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
             f"the limit for so few values is {most:,}. Put the keys that vary into an object under one key."
         )
     if size <= _SPARSE * filled:
-        return ColumnsWithGaps(
-            {each: _column([row.get(each) for row in rows], name) for each in columns}, rows
-        )
+        dense = {each: _column([row.get(each) for row in rows], name) for each in columns}
+        return ColumnsWithGaps(dense, rows)
     present: dict[str, dict[int, Any]] = {column: {} for column in columns}
     for number, row in enumerate(rows):
         for column, cell in row.items():
@@ -180,14 +180,7 @@ def _column(cells: list[Any], name: str) -> Column:
     column = to_column(cells)
     level = cells if isinstance(column, list) else []
     for _ in range(limits.MAX_JSON_DEPTH + 1):
-        nested = [value for value in level if isinstance(value, list | dict)]
-        if not nested:
+        if not (nested := [value for value in level if isinstance(value, list | dict)]):
             return column
         level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
-    raise _too_deep(name)
-
-
-def _too_deep(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name} has a value nested more than {limits.MAX_JSON_DEPTH} deep, which is the limit."
-    )
+    raise ArgumentError(f"{name} {_TOO_DEEP}")

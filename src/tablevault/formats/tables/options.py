@@ -88,10 +88,8 @@ class ReadOptions:
         """Refuse an option that the format would ignore."""
         for option in self.given():
             if format not in FORMATS_OF[option]:
-                raise ArgumentError(
-                    f"{name}: {option} applies to {', '.join(FORMATS_OF[option])} files, "
-                    f"and this one is read as {format}. Leave the option out."
-                )
+                applies = f"{name}: {option} applies to {', '.join(FORMATS_OF[option])} files"
+                raise ArgumentError(f"{applies}, and this one is read as {format}. Leave the option out.")
 
     def text_columns_among(self, name: str, columns: Sequence[str]) -> set[str]:
         """Those of a file's columns that `text_columns` names."""
@@ -99,10 +97,8 @@ class ReadOptions:
         if "*" in wanted:
             return set(columns)
         if missing := sorted(wanted.difference(columns)):
-            raise ArgumentError(
-                f'{name}: text_columns names "{missing[0]}", which is not a column.'
-                + suggest(missing[0], columns)
-            )
+            hint = suggest(missing[0], columns)
+            raise ArgumentError(f'{name}: text_columns names "{missing[0]}", which is not a column.{hint}')
         return wanted
 
 

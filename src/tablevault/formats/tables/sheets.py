@@ -17,14 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, iterparse
 
-from python_calamine import (
-    CalamineError,
-    CalamineWorkbook,
-    CellError,
-    PasswordError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+import python_calamine as calamine
 
 from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.formats import limits
@@ -208,9 +201,10 @@ def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
             yield workbook
     except BaseException as error:
         # A panic in the Rust parser is no `Exception`, and its class cannot be imported.
-        if not isinstance(error, (CalamineError, *DAMAGE)) and type(error).__name__ != "PanicException":
+        is_panic = type(error).__name__ == "PanicException"
+        if not is_panic and not isinstance(error, (calamine.CalamineError, *DAMAGE)):
             raise
-        if isinstance(error, PasswordError) or "EncryptedPackage".encode("utf-16-le") in data:
+        if isinstance(error, calamine.PasswordError) or "EncryptedPackage".encode("utf-16-le") in data:
             raise ArgumentError(f"{name} is encrypted. Save a copy without the password.") from None
         raise ArgumentError(f"{name} is damaged, or is not a workbook: {error}.") from None
 
@@ -220,12 +214,9 @@ class _Workbook:
         self.name = name
         self.package = package = Package(data, name) if data.startswith(ZIP_SIGNATURE) else None
         self.opendocument, closed_up = _inspect_opendocument(package) if package else ({}, None)
-        self.parser = CalamineWorkbook.from_filelike(io.BytesIO(closed_up or data))
-        self.visible = [
-            sheet.name
-            for sheet in self.parser.sheets_metadata
-            if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
-        ]
+        self.parser = calamine.CalamineWorkbook.from_filelike(io.BytesIO(closed_up or data))
+        shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
+        self.visible = [e.name for e in self.parser.sheets_metadata if (e.typ, e.visible) == shown]
         self._parts = _sheet_parts(self.package) if self.package else {}
         # The parser has no merges for .ods. Only some of its versions have them for .xlsb, and a file
         # must give the same cells with each.
@@ -239,7 +230,7 @@ class _Workbook:
             if packed := _packed(self.package, self._parts[title]):
                 data, sheet.old_rows, old_columns = packed
                 self._check_cells(len(sheet.old_rows), len(old_columns))
-                parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
+                parser = calamine.CalamineWorkbook.from_filelike(io.BytesIO(data))
         loaded = parser.get_sheet_by_name(title, load_merged_cells=self._uses_parser_merges)
         if loaded.start is None or loaded.end is None:
             return sheet.but(merges=[]).marked(sheet.unsaved, NoValue.UNSAVED)
@@ -251,9 +242,9 @@ class _Workbook:
         margin = [""] * loaded.start[1]  # the parser's rows start at the first row, but not the first column
         given: Iterator[list[Any]] = loaded.iter_rows(preserve_errors=True)
         for number, cells in zip(numbers, given, strict=False):
-            if CellError in map(type, cells):
+            if calamine.CellError in map(type, cells):
                 for at, cell in enumerate(cells):
-                    if isinstance(cell, CellError):
+                    if isinstance(cell, calamine.CellError):
                         sheet.errors[number, sheet.columns[len(margin) + at]], cells[at] = cell.value, ""
             if cells.count("") < len(cells) and not all(map(is_blank, cells)):
                 sheet.rows[number] = margin + cells
@@ -393,9 +384,8 @@ def _inspect_opendocument(package: Package) -> tuple[dict[str, Sheet], bytes | N
     if not inner_gaps:  # most sheets end in a long gap, which the parser leaves out
         return sheets, None
     places = count()
-    content = _OPENDOCUMENT_ROW.sub(
-        lambda tag: _REPEATS.sub(b"", tag[0]) if next(places) in gaps else tag[0], package.read("content.xml")
-    )
+    xml = package.read("content.xml")
+    content = _OPENDOCUMENT_ROW.sub(lambda m: _REPEATS.sub(b"", m[0]) if next(places) in gaps else m[0], xml)
     return sheets, _with_part(package, "content.xml", [content])
 
 

@@ -8,18 +8,9 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats.incoming import FORMULA_FAILURES
-from tablevault.formats.tables import inference
-from tablevault.formats.tables.header import (
-    SAMPLE_ROWS,
-    Row,
-    cell_text,
-    could_be_name,
-    find_header,
-    is_blank,
-    name_columns,
-    quoted,
-    skips_totals,
-)
+from tablevault.formats.tables import header, inference
+from tablevault.formats.tables.header import Row, cell_text, is_blank, quoted
+from tablevault.formats.tables.inference import Column
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.sheets import MergedCell, NoValue, Sheet
 from tablevault.values.dtypes import parse_dtype
@@ -27,24 +18,24 @@ from tablevault.values.dtypes import parse_dtype
 
 def sheet_columns(
     sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str], as_text: Collection[str] = ()
-) -> dict[str, inference.Column]:
+) -> dict[str, Column]:
     source = f"{name}, sheet {quoted(sheet.title)}"
     rows = _numbered_rows(sheet.rows, options.header_row or 1)
     if not rows and not options.header_row:
         raise ArgumentError(f"{source} is empty: it has no header and no rows.")
     if rows and sheet.blocks:
-        header, rows = _header_and_body(sheet, options.header_row, f"{source}, row")
+        head, rows = _header_and_body(sheet, options.header_row, f"{source}, row")
     else:
-        header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
-        rows = [row for row in rows if header is None or row.number > header.number]
-    if header and (nameless := [cell for cell in header.cells if isinstance(cell, NoValue)]):
+        head = header.find_header(rows[: header.SAMPLE_ROWS], options.header_row, f"{source}, row")
+        rows = [row for row in rows if head is None or row.number > head.number]
+    if head and (nameless := [cell for cell in head.cells if isinstance(cell, NoValue)]):
         why = FORMULA_FAILURES[nameless[0].value]
-        raise ArgumentError(f"{source}, row {header.number}: a column has no name, as {why}.")
-    if len(rows) > 1 and skips_totals(rows[-1].cells, source, options.totals_row):
+        raise ArgumentError(f"{source}, row {head.number}: a column has no name, as {why}.")
+    if len(rows) > 1 and header.skips_totals(rows[-1].cells, source, options.totals_row):
         rows.pop()
     cells = [[row.cells[position] for row in rows] for position in range(len(sheet.columns))]
     has_values = [not all(map(is_blank, column)) for column in cells]
-    positions = name_columns(header, has_values, f"{source}, row", sheet.columns)
+    positions = header.name_columns(head, has_values, f"{source}, row", sheet.columns)
     as_text = options.text_columns_among(source, list(positions)).union(as_text)
     nulls = {"", *(options.null_values or ())}
     columns = {column: _column(cells[at], nulls, column in as_text) for column, at in positions.items()}
@@ -53,24 +44,17 @@ def sheet_columns(
     for column, values in columns.items():
         if column in dtypes or column in as_text:
             continue
+        subject = f"{source}: column {quoted(column)}"
         if isinstance(values, list) and (texts := [cell for cell in values if isinstance(cell, str)]):
-            warn(
-                f"{source}: column {quoted(column)} mixes text, such as {quoted(texts[0])}, with other "
-                "types, and each cell keeps its own. Pass dtypes=, text_columns= or null_values= to give it "
-                "one type.",
-                "dtypes",
-                "text_columns",
-                "null_values",
-            )
+            problem = f"mixes text, such as {quoted(texts[0])}, with other types, and each cell keeps its own"
+            remedy = "Pass dtypes=, text_columns= or null_values= to give it one type."
+            warn(f"{subject} {problem}. {remedy}", "dtypes", "text_columns", "null_values")
         elif dtype := inference.looks_typed(values):
             kind = "numbers" if dtype in ("int", "float") else "dates"
-            warn(
-                f"{source}: column {quoted(column)} stays text, as its {kind} were typed as text. "
-                f'Pass dtypes={{{quoted(column)}: "{dtype}"}} to convert them, or put the column in '
-                "text_columns= if it is text.",
-                "dtypes",
-                "text_columns",
-            )
+            problem = f"stays text, as its {kind} were typed as text"
+            convert = f'Pass dtypes={{{quoted(column)}: "{dtype}"}} to convert them'
+            remedy = f"{convert}, or put the column in text_columns= if it is text."
+            warn(f"{subject} {problem}. {remedy}", "dtypes", "text_columns")
     for column, at in positions.items():
         if NoValue in map(type, cells[at]):
             typed = values if isinstance(values := columns[column], list) else values.to_pylist()
@@ -88,9 +72,7 @@ def _is_spelled(dtype: str) -> bool:
     return kind is not None and any(test(kind) for test in tests)
 
 
-def _parsed(
-    columns: Mapping[str, inference.Column], source: str, options: ReadOptions
-) -> dict[str, inference.Column]:
+def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) -> dict[str, Column]:
     """The columns, with their cells of text read as those of a CSV file are."""
     cells = {name: each if isinstance(each, list) else each.to_pylist() for name, each in columns.items()}
     texts = {
@@ -105,7 +87,7 @@ def _parsed(
     return parsed
 
 
-def _column(cells: list[Any], nulls: set[str], as_text: bool) -> inference.Column:
+def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
     if len(nulls) > 1:
         cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
     cells = [None if cell == "" or type(cell) is NoValue else cell for cell in cells]
@@ -138,30 +120,28 @@ def _header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[
     if header_row == 0:
         return None, filled
     # Titles are told by their few cells, so the header is looked for in the rows as they are stored.
-    sample = _numbered_rows(sheet.rows, header_row or 1)[:SAMPLE_ROWS]
+    sample = _numbered_rows(sheet.rows, header_row or 1)[: header.SAMPLE_ROWS]
     tiers = _HeaderRows(sheet, sample, filled)
     first, last = tiers.around(0 if header_row else tiers.first_wide_row())
     if last > first:
         sample = [*sample[:first], tiers.joined(first, last), *sample[last + 1 :]]
-    header = find_header(sample, header_row, place)
-    assert header is not None
-    if last == first or header is not sample[first]:
-        first = next(at for at, row in enumerate(filled) if row.number == header.number)
+    head = header.find_header(sample, header_row, place)
+    assert head is not None
+    if last == first or head is not sample[first]:
+        first = next(at for at, row in enumerate(filled) if row.number == head.number)
         last = tiers.around(first)[1]
     if last > first and not header_row and not tiers.is_tall(first):
-        warn(
-            f"{place}s {header.number} to {filled[last].number} are read as one header, because of their "
-            f"merged cells. Pass header_row={header.number} to confirm, or another row's number.",
-            "header_row",
-        )
-    header = tiers.joined(first, last)
+        guess = f"{place}s {head.number} to {filled[last].number} are read as one header"
+        remedy = f"Pass header_row={head.number} to confirm, or another row's number."
+        warn(f"{guess}, because of their merged cells. {remedy}", "header_row")
+    head = tiers.joined(first, last)
     for block in tiers.wide(first):
-        if len({header.cells[at] for at in block.positions}) < len(block.positions):
+        if len({head.cells[at] for at in block.positions}) < len(block.positions):
             raise ArgumentError(
-                f"{place} {header.number}: the merged cell {quoted(cell_text(block.value))} names several "
+                f"{place} {head.number}: the merged cell {quoted(cell_text(block.value))} names several "
                 "columns. Give each a name of its own, or pass header_row= with a row that does (0 for none)."
             ).advising("header_row")
-    return header, filled[last + 1 :]
+    return head, filled[last + 1 :]
 
 
 class _HeaderRows:
@@ -175,7 +155,7 @@ class _HeaderRows:
         places = {row.number - 1: at for at, row in enumerate(stored)}
         self._blocks: list[list[MergedCell]] = [[] for _ in stored]
         for block in sheet.blocks:
-            for number in block.rows[:SAMPLE_ROWS]:
+            for number in block.rows[: header.SAMPLE_ROWS]:
                 if number in places:
                     self._blocks[places[number]].append(block)
 
@@ -214,7 +194,7 @@ class _HeaderRows:
         if self.is_tall(at):
             return True
         above, below, groups = self._filled[at], self._stored[at + 1], self.wide(at)
-        if not groups or not all(map(could_be_name, below.filled)):
+        if not groups or not all(map(header.could_be_name, below.filled)):
             return False
         # Under groups of columns, a row of names has a gap above or below the other columns. Data has none.
         grouped = {position for block in groups for position in block.positions}

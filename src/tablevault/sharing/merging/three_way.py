@@ -183,8 +183,7 @@ class RowMerge:
         return [names.get(n, n) for n in before.columns], tuple(names.get(n, n) for n in before.primary_key)
 
     def _in_base(self, side: MergeSide, key: Sequence[str]) -> Rows:
-        base = self._base
-        if base is None:
+        if (base := self._base) is None:
             return np.full(side.length, -1, np.int64)
         return side.places_in(base, key if base.fits(key) else ())
 
@@ -258,10 +257,8 @@ class RowMerge:
             has_new = any(name not in had for name in side.instance.info.columns if name in names)
             lacking = [name for name in dropped if name not in side.columns]
             if lacking and has_new and self._changed(twin, twin.key).any():
-                self._conflicts.append(
-                    f"one side put other columns in place of {', '.join(lacking)}, "
-                    "to which the other wrote, so all are kept"
-                )
+                replaced = f"one side put other columns in place of {', '.join(lacking)}"
+                self._conflicts.append(f"{replaced}, to which the other wrote, so all are kept")
                 dropped = [name for name in dropped if name not in lacking]
         return [name for name in names if name not in dropped]
 
@@ -274,10 +271,8 @@ class RowMerge:
         for side in sides if is_plain else ():
             info = side.copy.info
             copies = tuple(edge for edge in info.lineage if edge.builder is None and edge.table != SELF)
-            plain = new_external(edit.base.table, side.length, ())
-            side.copy.info = plain.but(
-                version=info.version, origin=info.origin, arrivals=info.arrivals, lineage=copies
-            )
+            plain = new_external(edit.base.table, side.length, ()).but(version=info.version, lineage=copies)
+            side.copy.info = plain.but(origin=info.origin, arrivals=info.arrivals)
             side.copy.set_columns(side.columns)
         edit.set_columns({n: Column.of([None] * edit.info.rows) for n in names if n not in edit.info.columns})
         edit.keep_columns(names)

@@ -10,15 +10,8 @@ from tablevault.sharing.items import refused
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import Matched, TableMatch
 from tablevault.sharing.remote.objects import hash_of
-from tablevault.store.corrections import (
-    artifacts_of,
-    chained,
-    correction_files,
-    encode_corrections,
-    file_id,
-    read_corrections,
-    standing_among,
-)
+from tablevault.store import corrections
+from tablevault.store.corrections import correction_files, encode_corrections, read_corrections
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.shared import Item
 from tablevault.store.store import Transaction
@@ -32,7 +25,7 @@ class JoinedCorrections:
         self.match, self._workspace, table = match, workspace, match.after
         items = items_of(parcel, tables, table)
         before = list(correction_files(workspace.layout, match.before).values()) if match.before else []
-        own = {file_id(data): data for data in before}
+        own = {corrections.file_id(data): data for data in before}
         new = {each.id: _read(workspace, each, tables) for each in items if each.id not in own}
         theirs = [e.id for e in parcel.state.items.values() if e.kind == "corrections" and e.record]
         shared = dict.fromkeys(name for name in theirs if name in own or name in new)
@@ -47,11 +40,11 @@ class JoinedCorrections:
                 own[name] = encode_corrections([e.but(lost_to=lost.get(e.id, e.lost_to)) for e in lines])
         after = [own[name] for name in (*first, *unshared)]
         has_rivals = table.has_rivals or bool(lost) or any(each.lost_to for each in received)
-        table = table.but(corrections=len(after), corrections_checksum=reduce(chained, after, ""))
+        table = table.but(corrections=len(after), corrections_checksum=reduce(corrections.chained, after, ""))
         match.after = table.but(has_rivals=has_rivals or msgspec.UNSET)
         self.is_reordered, self.received = after[: len(before)] != before, len(received)
         self.stamps = {item.key: hash_of(own[item.id]) for item in items}
-        self._artifacts = artifacts_of(standing_among(received))
+        self._artifacts = corrections.artifacts_of(corrections.standing_among(received))
         changed = ((at, data) for at, data in enumerate(after) if [data] != before[at : at + 1])
         self._files = {at + 1: workspace.stage(data) for at, data in changed}
 

@@ -6,17 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import NotFoundError, suggest
-from tablevault.sharing.items import (
-    LooseInstance,
-    SharedInstance,
-    check_name,
-    checked_instance,
-    checked_table,
-    decode,
-    encode,
-    modules_of,
-    needed_objects,
-)
+from tablevault.sharing import items
+from tablevault.sharing.items import LooseInstance, SharedInstance
 from tablevault.sharing.remote.objects import HASH, MissingObjectsError
 from tablevault.sharing.sending.offer import Offer, shared_table
 from tablevault.sharing.sources import PullSource
@@ -69,7 +60,7 @@ class Download:
     def get(self, checksums: Collection[str]) -> None:
         """Take hold of objects, from this vault where it has them."""
         for each in checksums:
-            check_name(HASH.fullmatch(each), each)
+            items.check_name(HASH.fullmatch(each), each)
         missing = [each for each in set(checksums) if not self._objects.adopt(each, quick=True)]
         self._folder.mkdir(exist_ok=True)
         self._source.fetch(missing, self._folder)
@@ -80,32 +71,32 @@ class Download:
         self.get([checksum])
         return Path(self._objects.path(checksum))
 
-    def _read(self, items: Iterable[Item], kind: type[R]) -> dict[str, R]:
-        named = {item.id: item.record for item in items if item.record}
+    def _read(self, chosen: Iterable[Item], kind: type[R]) -> dict[str, R]:
+        named = {item.id: item.record for item in chosen if item.record}
         self.get(named.values())
-        return {name: decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
+        return {name: items.decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
 
     def parcel(self, wanted: Wanted) -> Parcel:
         state, catalog, taken = self._state, self._store.catalog, self._state.taken
-        items = [e for key, e in state.items.items() if key not in taken or taken[key].record != e.record]
+        news = [e for key, e in state.items.items() if key not in taken or taken[key].record != e.record]
         if wanted.only_calls:
-            items = [item for item in items if item.kind in ("table", "segment", "tombstone")]
-        parcel = Parcel(state, self._source.has_order, items)
-        if not items and (wanted.tables is None or wanted.may_lack):
+            news = [item for item in news if item.kind in ("table", "segment", "tombstone")]
+        parcel = Parcel(state, self._source.has_order, news)
+        if not news and (wanted.tables is None or wanted.may_lack):
             return parcel
         for table in catalog.tables(deleted_too=True):  # so that an unchanged one is not fetched
-            self._objects.put_bytes(encode(shared_table(table)))
+            self._objects.put_bytes(items.encode(shared_table(table)))
         tables = self._read((item for item in state.items.values() if item.kind == "table"), TableInfo)
-        parcel.tables = {name: checked_table(each) for name, each in tables.items()}
+        parcel.tables = {name: items.checked_table(each) for name, each in tables.items()}
         if wanted.tables is not None:
             self._narrow(parcel, wanted)
         if parcel.of_kind("instance"):
             parcel.items += self._lost_here({item.key for item in parcel.items})
         self.get([item.record for item in parcel.items if item.record])
         for name, shared in self._read(parcel.of_kind("instance"), SharedInstance).items():
-            parcel.instances[name] = checked_instance(name, shared)
+            parcel.instances[name] = items.checked_instance(name, shared)
         for name, segment in self._read(parcel.of_kind("segment"), SegmentInfo).items():
-            check_name(segment.id == name, segment.id)
+            items.check_name(segment.id == name, segment.id)
             if segment.reusable or not wanted.only_calls:
                 parcel.segments[name] = segment
         for name, operation in self._read(parcel.of_kind("operation"), OperationInfo).items():
@@ -125,7 +116,7 @@ class Download:
         instances = [each for name, each in parcel.instances.items() if name not in known]
         pairs = ((each, catalog.segment(name)) for name, each in parcel.segments.items())
         segments = [each for each, own in pairs if own is None or own.checksum != each.checksum]
-        needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)
+        items.needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)
 
     def _narrow(self, parcel: Parcel, wanted: Wanted) -> None:
         every = list(self._state.items.values())
@@ -148,20 +139,18 @@ class Download:
         pools = {builder.pool for each in instances for builder in each.info.builders}
         segments = self._read(parcel.of_kind("segment"), SegmentInfo)
         shared_calls = {f"segment/{name}" for name, each in segments.items() if each.pool in pools}
-        used = shared_calls | modules_of(instances)
-        parcel.items = [
-            e for e in parcel.items if owners.get(e.table) in chosen or e.key in used or e.kind == "tombstone"
-        ]
+        used = shared_calls | items.modules_of(instances) | {each.key for each in parcel.of_kind("tombstone")}
+        parcel.items = [e for e in parcel.items if owners.get(e.table) in chosen or e.key in used]
 
     def _lost_here(self, coming: Collection[str]) -> list[Item]:
         """What was taken before, and has since been erased here, though new instances may need it."""
-        items, taken = self._state.items, self._state.taken
+        held, taken = self._state.items, self._state.taken
         with self._store.commit_lock():
             offer = Offer(self._store)
             whole = {each.key for table in offer.tables.values() for each in offer.corrections(table)}
             stamps = {f"segment/{each.id}": each.checksum for each in self._store.catalog.segments()}
         whole |= {key for key, stamp in stamps.items() if key in taken and taken[key].stamp == stamp}
-        files = (each for each in items.values() if each.kind in ("segment", "corrections") and each.record)
+        files = (each for each in held.values() if each.kind in ("segment", "corrections") and each.record)
         return [e for e in files if e.key in taken and e.key not in whole and e.key not in coming]
 
     def borrow(self, name: str) -> Instance | None:
@@ -170,9 +159,9 @@ class Download:
         if own is None or item is None or not item.record or not (own.archived or own.info.revision):
             return None
         with suppress(MissingObjectsError):
-            shared = checked_instance(name, self._read([item], SharedInstance)[name])
+            shared = items.checked_instance(name, self._read([item], SharedInstance)[name])
             if not shared.deleted and (own.archived or shared.info.schema != own.info.schema):
-                needs = needed_objects([shared], [], [], self.path, self.get)
+                needs = items.needed_objects([shared], [], [], self.path, self.get)
                 pairs = zip(shared.info.lineage, own.info.lineage, strict=True)
                 lineage = tuple(edge.but(table_id=local.table_id) for edge, local in pairs)
                 info = shared.info.but(table_id=own.table.id, sequence=own.info.sequence, lineage=lineage)
@@ -183,8 +172,8 @@ class Download:
         """Borrow what some instances were made from, however far up, and their tables' last before them."""
         catalog, found, seen = self._store.catalog, [], set(arrived)
         waiting = list(filter(None, map(catalog.instance, arrived)))
-        items = self._state.items.values()
-        earlier = {item.table: item.id for item in items if item.kind == "instance" and item.id not in seen}
+        held = self._state.items.values()
+        earlier = {item.table: item.id for item in held if item.kind == "instance" and item.id not in seen}
         tables = [table for name in {info.table_id for info in waiting} if (table := catalog.table(name))]
         named = [earlier.get(name) for table in tables for name in table.ids]
         while waiting or named:

@@ -146,9 +146,6 @@ def archive_and_erase(operation: Operation, transaction: Transaction, instance: 
 
 
 def _with_local_ids(info: InstanceInfo, tables: TableMatch) -> InstanceInfo:
-    return info.but(
-        table_id=tables.of(info.table_id).id,
-        lineage=tuple(edge.but(table_id=tables.local_id(edge.table_id)) for edge in info.lineage),
-        shared_files=msgspec.UNSET,
-        added_files=msgspec.UNSET,
-    )
+    table_id = tables.of(info.table_id).id
+    lineage = tuple(edge.but(table_id=tables.local_id(edge.table_id)) for edge in info.lineage)
+    return info.but(table_id=table_id, lineage=lineage, shared_files=msgspec.UNSET, added_files=msgspec.UNSET)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tablevault.errors import counted
 from tablevault.sharing.items import encode
-from tablevault.sharing.receiving.calls import join_calls
+from tablevault.sharing.receiving.calls import JoinedCalls
 from tablevault.sharing.receiving.corrections import JoinedCorrections, items_of
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.instances import JoinedInstances, archive_and_erase
@@ -62,14 +62,14 @@ class _Reception:
     def commit(self, moved: Moved) -> RemoteState:
         store, workspace, instances = self._store, self._workspace, self._instances
         instances.stage()
-        calls = join_calls(store, workspace, self._parcel, self._tables, instances.live())
+        calls = JoinedCalls(store, workspace, self._parcel, self._tables, instances.live())
         workspace.objects.sync()
         with store.transaction() as transaction:
             for instance in instances.deleted:
                 archive_and_erase(self._operation, transaction, instance)
             self._move_tables(transaction)
             instances.commit(transaction)
-            calls.commit(transaction, workspace)
+            calls.commit(transaction)
             self._stamps |= calls.stamps
             for corrections in self._corrections:
                 corrections.commit(transaction)

@@ -29,9 +29,8 @@ class TableMatch:
         self._by_their_id: dict[str, Matched] = {}
         used = {item.table for item in parcel.items}
         known = store.catalog.all_instance_ids()
-        gaining = {
-            e.info.table_id for e in parcel.instances.values() if not (e.deleted or e.info.id in known)
-        }
+        live = (each.info for each in parcel.instances.values() if not each.deleted)
+        gaining = {info.table_id for info in live if info.id not in known}
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
         for name, theirs in parcel.tables.items():
@@ -90,10 +89,8 @@ class TableMatch:
         if mine == then:
             match.after = ours.but(current=theirs.current or ours.current)
         elif other not in (then, mine, None):
-            self._notes.append(
-                f'both sides chose the current version of "{ours.name}": it stays {mine} '
-                f"here, and was {other} there"
-            )
+            both = f'both sides chose the current version of "{ours.name}"'
+            self._notes.append(f"{both}: it stays {mine} here, and was {other} there")
 
     def _delete(self, match: Matched) -> None:
         ours, stays = match.after, f'"{match.after.name}" was deleted there, and stays for its'

@@ -7,6 +7,7 @@ import hashlib
 import re
 import secrets
 import struct
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -183,10 +184,33 @@ class RemoteObjects:
         return left
 
     def missing(self, hashes: Collection[str]) -> MissingObjectsError:
-        return MissingObjectsError(
-            f"{self._place.name} has no sound copy of {counted(len(hashes), 'object')}, "
-            f"such as {min(hashes)}: erased, or damaged there"
-        )
+        lacking = f"no sound copy of {counted(len(hashes), 'object')}, such as {min(hashes)}"
+        return MissingObjectsError(f"{self._place.name} has {lacking}: erased, or damaged there")
+
+    def plan_sweep(
+        self, files: Sequence[ObjectFile], needed: set[str]
+    ) -> tuple[list[ObjectFile], set[str], list[ObjectFile]]:
+        """The files to delete, the objects to copy out of them first, and unreadable files that must stay."""
+        kept, to_delete, unreadable = [], [], []
+        in_kept, to_copy = set[str](), set[str]()
+        # Each pack costs every clone two requests, so several small ones are merged.
+        small = {file for file in files if 0 < file.packed < MOST_OBJECTS // 4 and file.size < LARGE}
+        for file, slots in self.contents(files):
+            held = {slot.hash for slot in slots or ()}
+            if slots is None:
+                unreadable.append(file)
+            elif held <= needed and in_kept.isdisjoint(held) and not (file in small and len(small) > 1):
+                kept.append(file)
+                in_kept |= held
+            else:
+                to_delete.append(file)
+                to_copy |= held & needed
+        # A second copy is given up only for one that is known to be sound.
+        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
+            unsound = self.fetch_from(kept, to_copy & in_kept, Path(folder), None)
+        if needed <= in_kept | to_copy:  # else an unreadable file may hold the only copy
+            to_delete, unreadable = to_delete + unreadable, []
+        return to_delete, to_copy - in_kept | unsound, unreadable
 
     def _plan(self, files: Sequence[ObjectFile], hashes: set[str], tried: set[tuple[str, str]]) -> _Plan:
         """One copy of each object. Only what is wanted is held, however much the remote has."""

@@ -8,21 +8,13 @@ is, and the push checks again.
 
 import os
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.sharing.remote.log import LOG_NAMES, MOST_DROPPED, Log, LogEntry, LogPosition, check_payload
-from tablevault.sharing.remote.objects import (
-    LARGE,
-    MOST_OBJECTS,
-    ObjectFile,
-    RemoteObjects,
-    Source,
-    checked_hashes,
-    object_files,
-)
+from tablevault.sharing.remote.objects import ObjectFile, RemoteObjects, Source, checked_hashes, object_files
 from tablevault.store import disk, system
 from tablevault.store.names import url_scheme
 from tablevault.store.places.bucket import BucketPlace, Url
@@ -147,7 +139,7 @@ class Remote:
         left_over = [file for file in files if file.id in base.dropped]
         for_each(self._place.delete, [file.key for file in left_over])
         files = [file for file in files if file.id not in base.dropped]
-        to_delete, to_copy, damaged = self._plan_sweep(files, hashes)
+        to_delete, to_copy, damaged = self._objects.plan_sweep(files, hashes)
         with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
             if missing := self._objects.fetch_from(to_delete, to_copy, Path(folder), progress):
                 self._log.check_is_last(after)
@@ -171,28 +163,3 @@ class Remote:
             )
         sizes = [file.size for file in left_over + to_delete]
         return Swept(base.position, len(sizes), max(sum(sizes) - copied_bytes, 0))
-
-    def _plan_sweep(
-        self, files: Sequence[ObjectFile], needed: set[str]
-    ) -> tuple[list[ObjectFile], set[str], list[ObjectFile]]:
-        """The files to delete, the objects to copy out of them first, and unreadable files that must stay."""
-        kept, to_delete, unreadable = [], [], []
-        in_kept, to_copy = set[str](), set[str]()
-        # Each pack costs every clone two requests, so several small ones are merged.
-        small = {file for file in files if 0 < file.packed < MOST_OBJECTS // 4 and file.size < LARGE}
-        for file, slots in self._objects.contents(files):
-            held = {slot.hash for slot in slots or ()}
-            if slots is None:
-                unreadable.append(file)
-            elif held <= needed and in_kept.isdisjoint(held) and not (file in small and len(small) > 1):
-                kept.append(file)
-                in_kept |= held
-            else:
-                to_delete.append(file)
-                to_copy |= held & needed
-        # A second copy is given up only for one that is known to be sound.
-        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
-            unsound = self._objects.fetch_from(kept, to_copy & in_kept, Path(folder), None)
-        if needed <= in_kept | to_copy:  # else an unreadable file may hold the only copy
-            to_delete, unreadable = to_delete + unreadable, []
-        return to_delete, to_copy - in_kept | unsound, unreadable

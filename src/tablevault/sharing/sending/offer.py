@@ -87,9 +87,8 @@ class Offer:
             if (table_id := waiting.pop()) not in found and table_id in self.tables:
                 found.add(table_id)
                 edges = (edge for each in self.store.catalog.instances(table_id) for edge in each.lineage)
-                waiting += [
-                    e.table_id for e in edges if e.table_id and (copies_too or e.field != records.COPY_FIELD)
-                ]
+                followed = (edge for edge in edges if copies_too or edge.field != records.COPY_FIELD)
+                waiting += [edge.table_id for edge in followed if edge.table_id]
         return found
 
     def everything(self) -> Iterator[Offered]:
@@ -224,9 +223,8 @@ def _borrowed_calls(
         info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
         others = [each for each in SCHEMA.names if each not in ("key", "time", "duration")]
         only_used = blanked(store.layout.segment(name), dict.fromkeys(others, ~mask))
-        written: records.SegmentInfo = (
-            calls.write_segment(path := workspace.scratch(), info, only_used) or info
-        )
+        path = workspace.scratch()
+        written: records.SegmentInfo = calls.write_segment(path, info, only_used) or info
         offer.files[written.checksum] = path
         offered = Offered("segment", name, user.table.id, FULLER, written)
         if taken is None or taken.record != offered.item().record:
