@@ -30,14 +30,9 @@ def environment(package: str) -> "jinja2.Environment":
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     made.globals |= {"lay_out": graph.draw, "NODE_HEIGHT": graph.NODE_HEIGHT}
-    made.filters |= {
-        "cell_text": lambda value: as_text(without_vectors(value)),
-        "clip": lambda text, width: text if len(text) <= width else f"{text[: width - 1]}…",
-        "cost": cost_text,
-        "counted": counted,
-        "records": records,
-        "thousands": "{:,}".format,
-    }
+    made.filters |= {"cost": cost_text, "counted": counted, "records": records, "thousands": "{:,}".format}
+    made.filters["cell_text"] = lambda value: as_text(without_vectors(value))
+    made.filters["clip"] = lambda text, width: text if len(text) <= width else f"{text[: width - 1]}…"
     return made
 
 

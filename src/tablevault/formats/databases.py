@@ -42,10 +42,8 @@ def database_address(source: str) -> str:
     if not source.startswith(("postgresql://", "postgres://")):
         raise ArgumentError(f"a database's URL starts with {_SQLITE} or postgresql://")
     if _PASSWORD.search(unquote(source)):
-        raise ArgumentError(
-            "the URL has a password, which would be stored in the vault. Take it out, and put it in the "
-            "environment variable PGPASSWORD or in ~/.pgpass."
-        )
+        remedy = "Take it out, and put it in the environment variable PGPASSWORD or in ~/.pgpass."
+        raise ArgumentError(f"the URL has a password, which would be stored in the vault. {remedy}")
     return source
 
 
@@ -130,18 +128,14 @@ def _converted(field: pa.Field, cells: pa.Array) -> Column:
     if parse := _PARSERS.get(extension):
         return to_column(_parsed(cells.to_pylist(), parse))
     if extension or name.lstrip("_") in ("money", "interval"):
-        raise ArgumentError(
-            f'column "{field.name}" has the type {name}, which cannot be stored. '
-            "Cast it in the query, to text or to a number."
-        )
+        remedy = "Cast it in the query, to text or to a number."
+        raise ArgumentError(f'column "{field.name}" has the type {name}, which cannot be stored. {remedy}')
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         try:
             pc.min_max(cells).as_py()
         except (OverflowError, ValueError):
-            raise ArgumentError(
-                f'column "{field.name}" has a date such as infinity, outside the years 1 to 9999. '
-                "Cast it to text in the query, or make that date null."
-            ) from None
+            problem = f'column "{field.name}" has a date such as infinity, outside the years 1 to 9999'
+            raise ArgumentError(f"{problem}. Cast it to text in the query, or make that date null.") from None
     return to_column(cells)
 
 

@@ -79,9 +79,8 @@ def check_encoding(encoding: str) -> None:
     try:
         "a".encode(encoding)
     except (LookupError, TypeError, ValueError):
-        raise ArgumentError(
-            f"encoding {encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or shift_jis."
-        ) from None
+        remedy = "Use a name such as utf-8, cp1252 or shift_jis."
+        raise ArgumentError(f"encoding {encoding!r} is not a text encoding. {remedy}") from None
 
 
 @contextmanager

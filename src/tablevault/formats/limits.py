@@ -45,10 +45,8 @@ class Allowance(Record, frozen=True):
     """A process that holds more than this afterwards is not used again."""
 
     def passed(self, name: str, limit: str) -> ArgumentError:
-        return ArgumentError(
-            f"{name} takes more than {limit} to read, which is the limit for a file of its size. "
-            "It may be damaged. Save it again from its program, or split it."
-        )
+        problem = f"{name} takes more than {limit} to read, which is the limit for a file of its size"
+        return ArgumentError(f"{problem}. It may be damaged. Save it again from its program, or split it.")
 
 
 def for_parsing(size: int) -> Allowance:
@@ -95,9 +93,8 @@ def accessing(name: str) -> Iterator[None]:
 
 def check_size(name: str, size: int, limit: int, unit: str) -> None:
     if size > limit:
-        raise ArgumentError(
-            f"{name} has {size:,} {unit}, and the limit is {limit:,}. Split it into smaller files."
-        )
+        message = f"{name} has {size:,} {unit}, and the limit is {limit:,}. Split it into smaller files."
+        raise ArgumentError(message)
 
 
 def check_shape(name: str, rows: int, columns: int) -> None:

@@ -87,10 +87,8 @@ class Package:
 def opened(data: bytes, name: str, suffix: str) -> Iterator[Package]:
     """Damage that is found while it is open raises `ArgumentError`."""
     if data.startswith(OLE_SIGNATURE):
-        raise ArgumentError(
-            f"{name} is encrypted, or is in an old Office format. "
-            f"Save a copy as {suffix}, without a password."
-        )
+        remedy = f"Save a copy as {suffix}, without a password."
+        raise ArgumentError(f"{name} is encrypted, or is in an old Office format. {remedy}")
     try:
         yield Package(data, name)
     except DAMAGE as error:
@@ -120,9 +118,8 @@ def unzip(path: Path, folder: Path, wanted: re.Pattern[str]) -> None:
     except (FileExistsError, NotADirectoryError):
         raise ArgumentError(f"{path.name} has two files in the place of {name!r}.") from None
     except DAMAGE as error:
-        raise ArgumentError(
-            f"{path.name} cannot be unzipped: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        message = f"{path.name} cannot be unzipped: {getattr(error, 'strerror', None) or error}."
+        raise ArgumentError(message) from None
 
 
 def _member_name(member: zipfile.ZipInfo, archive: str) -> str:

@@ -88,9 +88,8 @@ def _parsed(label: str, text: str) -> tuple[dict[str, Any], dict[Place, int]]:
         raise BuilderError(f"{label}, line {line}: this is not valid YAML: {error}") from None
     if not isinstance(fields, dict):
         found = "it has no fields" if fields is None else "it is not a set of `name: value` fields"
-        raise BuilderError(
-            f"{label}, line 1: {found}; a builder needs builder_type and changed_columns at least"
-        )
+        message = f"{label}, line 1: {found}; a builder needs builder_type and changed_columns at least"
+        raise BuilderError(message)
     return fields, reader.lines
 
 
@@ -151,9 +150,8 @@ class _Reader:
         self._deepest = len(place)
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
-                raise self._error(
-                    event, f"the alias *{event.anchor} has no finished anchor; put such text in quotes"
-                )
+                message = f"the alias *{event.anchor} has no finished anchor; put such text in quotes"
+                raise self._error(event, message)
             value, values, characters, depth = self._anchors[event.anchor]
             self._deepest += depth
             self._count(event, values, characters)
@@ -198,9 +196,8 @@ class _Reader:
         if text and text[0] in _CURLY and (text[-1] in _CURLY or not any(c in text[1:] for c in _CURLY)):
             raise self._error(event, f"{text[:60]} has typographic quotes; use straight ones (' or \")")
         if text.startswith("\u00a0") or text.endswith("\u00a0"):
-            raise self._error(
-                event, "the line has a no-break space, as pasted text often does; use ordinary spaces"
-            )
+            message = "the line has a no-break space, as pasted text often does; use ordinary spaces"
+            raise self._error(event, message)
         if text in _WORDS:
             return _WORDS[text]
         if re.fullmatch(r"[-+]?[0-9]{1,4000}", text):
@@ -214,14 +211,12 @@ class _Reader:
         own: dict[Any, Any] = {}
         while not isinstance(event := next(self._stream), events.MappingEndEvent):
             if not isinstance(event, events.ScalarEvent):
-                raise self._error(
-                    event, "a key must be plain text; put text that starts with { or [ in quotes"
-                )
+                message = "a key must be plain text; put text that starts with { or [ in quotes"
+                raise self._error(event, message)
             key = self._scalar(event, is_text=bool(event.style))
             if key in own:
-                raise self._error(
-                    event, f'the key "{key}" is given twice, first on line {self.lines[(*place, key)]}'
-                )
+                message = f'the key "{key}" is given twice, first on line {self.lines[(*place, key)]}'
+                raise self._error(event, message)
             self.lines[(*place, key)] = event.start_mark.line + 1
             value = self._value(next(self._stream), (*place, key))
             if key != "<<" or event.style:

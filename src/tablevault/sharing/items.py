@@ -57,10 +57,8 @@ def refused(what: str) -> FormatError:
 
 def read_change(path: Path) -> Change:
     if (found := decode(path, _Versioned).format) > FORMAT:
-        raise FormatError(
-            f"the remote has changes in format {found}, but this release reads up to format {FORMAT}; "
-            "upgrade TableVault"
-        )
+        problem = f"the remote has changes in format {found}, but this release reads up to format {FORMAT}"
+        raise FormatError(f"{problem}; upgrade TableVault")
     change = decode(path, Change)
     check_items(change.items)
     return change

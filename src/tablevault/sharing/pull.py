@@ -146,9 +146,8 @@ def syncing(actor: Actor, kind: str, process_id: str | None, **logged: object) -
 
 def address_of(actor: Actor, remote: Address | None) -> Address:
     if remote is None and (remote := shared.default_remote(actor.store.layout)) is None:
-        raise ArgumentError(
-            "this vault has no default remote yet; name a folder, or an s3://, gs:// or az:// URL"
-        )
+        message = "this vault has no default remote yet; name a folder, or an s3://, gs:// or az:// URL"
+        raise ArgumentError(message)
     if not isinstance(remote, str | os.PathLike):
         raise ArgumentError(f"a remote is the path of a folder, or a URL, not {type(remote).__name__}")
     return remote
@@ -201,8 +200,6 @@ def pull_for_condition(actor: Actor, name: str, *, dry_run: bool) -> list[str]:
         try:
             pull(actor, address, None if default else name, None, None)
         except (NotFoundError, StorageError) as error:
-            raise type(error)(
-                f"nothing was forgotten: where= must see the rows that others have pushed, and {error}. "
-                "Try again, or give the rows' keys."
-            ) from None
+            why = f"where= must see the rows that others have pushed, and {error}"
+            raise type(error)(f"nothing was forgotten: {why}. Try again, or give the rows' keys.") from None
     return []

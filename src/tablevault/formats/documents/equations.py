@@ -34,13 +34,10 @@ def _tidy(text: str) -> str:
 def _row(parts: Iterable[str]) -> str:
     pieces: list[str] = []
     for part in filter(None, parts):
-        if pieces:
-            last = pieces[-1]
-            is_after = isinstance(last, _NeedsSpace) and (part[0].isalnum() or part[0] in "(√")
-            is_before = isinstance(part, _NeedsSpace) and (last[-1].isalnum() or last[-1] == ")")
-            if is_after or is_before:
-                pieces.append(" ")
-        pieces.append(part)
+        last = pieces[-1] if pieces else " "
+        is_after = isinstance(last, _NeedsSpace) and (part[0].isalnum() or part[0] in "(√")
+        is_before = isinstance(part, _NeedsSpace) and (last[-1].isalnum() or last[-1] == ")")
+        pieces += [" ", part] if is_after or is_before else [part]
     return pieces[0] if len(pieces) == 1 else "".join(pieces)
 
 

@@ -17,17 +17,13 @@ from tablevault.formats.decoding import decode_document, encodings_used, note_en
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.files import WORKBOOK_SUFFIXES
 
-_PLAIN_SUFFIXES = frozenset(
-    """
-    .txt .text .log .md .markdown .mdx .qmd .rmd .rst .adoc .org .tex .bib .srt .vtt
-    .csv .tsv .json .jsonl .ndjson .xml .yaml .yml .toml .ini .cfg
-    .py .r .jl .sql .sh .js .jsx .tsx .css .java .kt .c .h .cpp .hpp .cs .go .rs .rb .php .swift
-    """.split()  # noqa: SIM905
-)
+_PROSE = ".txt .text .log .md .markdown .mdx .qmd .rmd .rst .adoc .org .tex .bib .srt .vtt"
+_DATA = ".csv .tsv .json .jsonl .ndjson .xml .yaml .yml .toml .ini .cfg"
+_CODE = ".py .r .jl .sql .sh .js .jsx .tsx .css .java .kt .c .h .cpp .hpp .cs .go .rs .rb .php .swift"
+_PLAIN_SUFFIXES = frozenset(f"{_PROSE} {_DATA} {_CODE}".split())
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
-PARSED_SUFFIXES = frozenset(
-    {".pdf", ".docx", ".pptx", ".odt", ".rtf", ".epub", ".eml", ".msg", *HTML_SUFFIXES, *WORKBOOK_SUFFIXES}
-)
+_OFFICE_SUFFIXES = (".docx", ".pptx", ".odt", ".rtf", *WORKBOOK_SUFFIXES)
+PARSED_SUFFIXES = frozenset({".pdf", ".epub", ".eml", ".msg", *HTML_SUFFIXES, *_OFFICE_SUFFIXES})
 _PICTURE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp"})
 OCR_SUFFIXES = _PICTURE_SUFFIXES | {".pdf"}
 

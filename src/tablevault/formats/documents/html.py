@@ -20,12 +20,10 @@ _COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
 _CHARSET = re.compile(rb"""<(?:meta\s[^<>]*?charset|\?xml\s[^<>]*?encoding)\s*=\s*["']?\s*([\w:.-]+)""", re.I)
 
 _UNSEEN = frozenset({"script", "style", "template", "noscript", "iframe", "svg"})
-_BLOCKS = (
-    "p h1 h2 h3 h4 h5 h6 title blockquote pre ul ol dl table hr figure form fieldset "
-    "article section header footer main nav aside address details"
-)
+_BLOCKS = "p h1 h2 h3 h4 h5 h6 title blockquote pre ul ol dl table hr figure form fieldset"
+_SECTIONS = "article section header footer main nav aside address details"
 _LINES = "div li dt dd tr caption figcaption summary legend option"
-_LINE_BREAKS = dict.fromkeys(_BLOCKS.split(), 2) | dict.fromkeys(_LINES.split(), 1)
+_LINE_BREAKS = dict.fromkeys(f"{_BLOCKS} {_SECTIONS}".split(), 2) | dict.fromkeys(_LINES.split(), 1)
 _LONGEST_ROW = 2000  # a longer one is a page's layout, and keeps its paragraphs
 _SPACES = re.compile(r"[ \t\n\f]+")
 

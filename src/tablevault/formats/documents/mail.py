@@ -119,13 +119,9 @@ def msg_text(data: bytes, name: str) -> str:
             address = each.email_address
             shown = address if each.name in ("", address) else f"{each.name} <{address}>".removesuffix(" <>")
             recipients.setdefault(each.properties.int_prop_value(_RECIPIENT_KIND) or 1, []).append(shown)
-        headers = {
-            "From": message.sender or "",
-            "To": ", ".join(recipients.get(1, [])),
-            "Cc": ", ".join(recipients.get(2, [])),
-            "Date": email.utils.format_datetime(message.sent_date) if message.sent_date else "",
-            "Subject": message.subject,
-        }
+        to, cc = ", ".join(recipients.get(1, [])), ", ".join(recipients.get(2, []))
+        date = email.utils.format_datetime(message.sent_date) if message.sent_date else ""
+        headers = dict(zip(_HEADERS, (message.sender or "", to, cc, date, message.subject), strict=True))
         attachments = [each.file_name for each in message.attachments if each.file_name]
         body, page = (message.body or "").strip("\0 \r\n"), message.html_body or ""
         packed = None if body or page else message.properties.binary_prop_value(_COMPRESSED_RTF)

@@ -35,13 +35,10 @@ _STYLES |= {"strike": Style.STRUCK, "striked": Style.STRUCK, "nosupersub": Style
 _SYMBOL_FONT, _PICTURE_FONT = "symbol", "pictures"
 _CODE_PAGES = {77: 10000, 128: 932, 129: 949, 130: 1361, 134: 936, 136: 950, 161: 1253, 162: 1254}
 _CODE_PAGES |= {163: 1258, 177: 1255, 178: 1256, 186: 1257, 204: 1251, 222: 874, 238: 1250, 254: 437}
-_EQUATION_PARTS = frozenset(
-    """
-    oMath f num den sSup sSub sSubSup sPre e sub sup rad deg d nary func fName limLow limUpp lim acc bar
-    m mr eqArr fPr dPr naryPr accPr barPr radPr type chr begChr endChr sepChr pos ctrlPr
-    """.split()  # noqa: SIM905
-)
+_STRUCTURES = "oMath f sSup sSub sSubSup sPre rad d nary func limLow limUpp acc bar m mr eqArr"
+_WITHIN_STRUCTURES = "num den e sub sup deg fName lim fPr dPr naryPr accPr barPr radPr ctrlPr"
 _EQUATION_SETTINGS = frozenset({"type", "chr", "begChr", "endChr", "sepChr", "pos"})
+_EQUATION_PARTS = _EQUATION_SETTINGS.union(_STRUCTURES.split(), _WITHIN_STRUCTURES.split())
 _SAME_EDGE = 20  # a point, in RTF's unit
 
 

@@ -41,9 +41,8 @@ class Scanner:
         self._text, self._dialect, self._name = text, dialect, name
         delimiter = re.escape(dialect.delimiter)
         spaces = "" if dialect.delimiter == " " else " *+"
-        self._cell = re.compile(
-            rf'(?:{spaces}"((?:[^"]++|"")*+)"{spaces}|([^{delimiter}\r\n]*+))({delimiter}|\r\n?|\n|\Z)'
-        )
+        in_quotes = rf'{spaces}"((?:[^"]++|"")*+)"{spaces}'
+        self._cell = re.compile(rf"(?:{in_quotes}|([^{delimiter}\r\n]*+))({delimiter}|\r\n?|\n|\Z)")
         self.offset, self.line = 0, 1
         # Earlier lines are not parsed, as a preamble need not be valid CSV.
         while self.line < first_line and self.offset < len(text):
@@ -107,10 +106,9 @@ def detect_delimiter(text: str, name: str, first_line: int, usual: str) -> str:
         return usual
     first, *others = [delimiter for delimiter, fit in fits.items() if fit == best]
     if others:
-        raise ArgumentError(
-            f"{name}, line {first_line}: both {quoted(first)} and {quoted(others[0])} could separate the "
-            f"cells. Pass delimiter={quoted(first)} or delimiter={quoted(others[0])}."
-        ).advising("delimiter")
+        one, other = quoted(first), quoted(others[0])
+        problem = f"{name}, line {first_line}: both {one} and {other} could separate the cells"
+        raise ArgumentError(f"{problem}. Pass delimiter={one} or delimiter={other}.").advising("delimiter")
     return first
 
 
@@ -266,11 +264,8 @@ def has_added_apostrophes(text: str) -> bool:
     """
     if not _GUARDED.search(text) or _NEEDLESSLY_QUOTED.match(text):
         return False
-    return all(
-        _GUARDED.match(cell[0]) or _NEGATIVE_NUMBER.fullmatch(cell[0])
-        for cell in _CELL.finditer(text)
-        if FORMULA.match(cell[0] if cell[1] is None else cell[1])
-    )
+    formulas = (m[0] for m in _CELL.finditer(text) if FORMULA.match(m[0] if m[1] is None else m[1]))
+    return all(_GUARDED.match(cell) or _NEGATIVE_NUMBER.fullmatch(cell) for cell in formulas)
 
 
 def without_apostrophes(columns: Mapping[str, Column]) -> dict[str, Column]:

@@ -13,14 +13,9 @@ from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.options import FORMATS, ReadOptions
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
-_FORMAT_OF_SUFFIX = {
-    ".csv": "csv",
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys(WORKBOOK_SUFFIXES, "excel"),
-    ".json": "json",
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
+_FORMAT_OF_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet", ".pq": "parquet"}
+_FORMAT_OF_SUFFIX |= {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_FORMAT_OF_SUFFIX |= dict.fromkeys(WORKBOOK_SUFFIXES, "excel")
 CODECS = {".gz": "gzip", ".zst": "zstd"}
 _BLOCK = 1 << 20
 
@@ -51,9 +46,8 @@ def read_table(
     text_type = parse_dtype("text").arrow
     as_text = {*as_text, *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == text_type)}
     if (format := format_of(path, options.format)) is None:
-        raise ArgumentError(
-            f"{name}: the suffix names no table format. Pass format= with one of {', '.join(FORMATS)}."
-        ).advising("format")
+        message = f"{name}: the suffix names no table format. Pass format= with one of {', '.join(FORMATS)}."
+        raise ArgumentError(message).advising("format")
     options.check_format(name, format)
     most = limits.MAX_PARQUET_BYTES if in_slices and format == "parquet" else limits.MAX_TABLE_BYTES
     with unpacked(path, format, limits.file_size(path, most, name)) as content:
@@ -105,10 +99,9 @@ def unpacked(path: Path, format: str, size: int) -> Iterator[Path]:
         with open(target := Path(folder, unpacked_name(path).name), "wb") as file:
             for block in _blocks(path):
                 if file.tell() + len(block) > limit:
-                    raise ArgumentError(
-                        f"{path.name} has more than {limit:,} bytes when unpacked, which is the limit for "
-                        "a file of its size. If that is meant, unpack it and ingest the result."
-                    )
+                    problem = f"{path.name} has more than {limit:,} bytes when unpacked"
+                    remedy = "If that is meant, unpack it and ingest the result."
+                    raise ArgumentError(f"{problem}, which is the limit for a file of its size. {remedy}")
                 file.write(block)
         yield target
 

@@ -65,10 +65,8 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
         doubt = f"{quoted(cell_text(alike[0]))} looks like the cells below it, and not like a column name"
     else:
         return header
-    raise ArgumentError(
-        f"{place} {header.number}: {doubt}. Pass header_row={header.number} if these are the column names, "
-        "or header_row=0 if there are none."
-    ).advising("header_row")
+    choice = f"header_row={header.number} if these are the column names, or header_row=0 if there are none"
+    raise ArgumentError(f"{place} {header.number}: {doubt}. Pass {choice}.").advising("header_row")
 
 
 def _kind(cell: object) -> str:
@@ -114,10 +112,9 @@ def skips_totals(last_row: Sequence[Any], name: str, totals_row: str | None) -> 
     if not has_label or not all(map(_is_value, filled[1:])):
         return False
     if totals_row is None:
-        raise ArgumentError(
-            f"{name}: the last row, {quoted(filled[0])}, looks like totals. "
-            'Pass totals_row="skip" to leave it out, or totals_row="keep" to read it as data.'
-        ).advising("totals_row")
+        problem = f"{name}: the last row, {quoted(filled[0])}, looks like totals"
+        remedy = 'Pass totals_row="skip" to leave it out, or totals_row="keep" to read it as data.'
+        raise ArgumentError(f"{problem}. {remedy}").advising("totals_row")
     return totals_row == "skip"
 
 
@@ -128,7 +125,9 @@ def _below_preamble(rows: Sequence[Row], place: str) -> Row | None:
     for position, row in enumerate(rows[1:], 1):
         above = max(counts[:position])
         # One short of the widest, as the corner above a column of row labels is often empty.
-        if counts[position] <= above or counts[position] < widest - 1 or not _could_be_names(row):
+        if counts[position] <= above or counts[position] < widest - 1:
+            continue
+        if _is_value(row.filled[0]) or not all(map(could_be_name, row.filled[1:])):
             continue
         if above == 1 and row.after_gap:
             return row
@@ -161,11 +160,6 @@ def _is_padded(first: Row, header: Row) -> bool:
 def _has_corner(row: Row) -> bool:
     """Whether only the leading cells are unnamed, as above a dataframe's index."""
     return not any(map(is_blank, row.cells[-len(row.filled) :]))
-
-
-def _could_be_names(row: Row) -> bool:
-    first, *rest = row.filled
-    return not _is_value(first) and all(map(could_be_name, rest))
 
 
 def could_be_name(cell: object) -> bool:

@@ -4,9 +4,9 @@ The functions for text take a column's distinct texts, without nulls. Where a ty
 guess something, the column stays text.
 """
 
-import datetime
 import re
 from collections.abc import Collection, Mapping
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeAlias
 
@@ -20,21 +20,15 @@ from tablevault.values.lazy import pc
 from tablevault.values.records import Record
 
 Column: TypeAlias = "pa.Array | pa.ChunkedArray | list[Any]"
+_Texts: TypeAlias = "Mapping[str, pa.ChunkedArray]"
 
 LARGEST_EXACT_INTEGER = 2**53  # in a float
 
-_ARROW_TYPES = {
-    frozenset[type](): pa.string(),
-    frozenset({str}): pa.string(),
-    frozenset({bool}): pa.bool_(),
-    frozenset({int}): pa.int64(),
-    frozenset({float}): pa.float64(),
-    frozenset({int, float}): pa.float64(),
-    frozenset({datetime.date}): pa.date32(),
-    frozenset({datetime.datetime}): pa.timestamp("us"),
-    frozenset({datetime.time}): pa.time64("us"),
-    frozenset({datetime.timedelta}): pa.duration("us"),
-}
+_PLAIN_TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+_TIME_TYPES = {date: pa.date32(), datetime: pa.timestamp("us"), time: pa.time64("us")}
+_TIME_TYPES |= {timedelta: pa.duration("us")}
+_ARROW_TYPES = {frozenset[type]({kind}): arrow for kind, arrow in (_PLAIN_TYPES | _TIME_TYPES).items()}
+_ARROW_TYPES |= {frozenset(): pa.string(), frozenset({int, float}): pa.float64()}
 
 
 def to_column(cells: list[Any]) -> Column:
@@ -230,20 +224,13 @@ class _Conventions(Record, frozen=True):
 
 
 def infer_types(
-    columns: Mapping[str, pa.ChunkedArray],
-    name: str,
-    options: ReadOptions,
-    as_text: Collection[str] = (),
-    *,
-    comma_separated: bool,
+    columns: _Texts, name: str, options: ReadOptions, as_text: Collection[str] = (), *, comma_separated: bool
 ) -> dict[str, Column]:
     as_text = options.text_columns_among(name, list(columns)).union(as_text)
     if options.null_values:
         nulls, null = pa.array(options.null_values, pa.string()), pa.scalar(None, pa.string())
-        columns = {
-            column: pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), nulls), null, cells)
-            for column, cells in columns.items()
-        }
+        is_null = {each: pc.is_in(pc.utf8_trim_whitespace(columns[each]), nulls) for each in columns}
+        columns = {each: pc.if_else(is_null[each], null, columns[each]) for each in columns}
     distinct = {each: _distinct_if_typed(columns[each]) for each in columns if each not in as_text}
     candidates = {column: texts for column, texts in distinct.items() if texts is not None}
     inferred = {_inferred_decimal(texts, comma_separated) for texts in candidates.values()} - {None}
@@ -316,17 +303,15 @@ def _parse(texts: pa.Array, conventions: _Conventions) -> "Column | None":
     others = texts.filter(pc.invert(missing))
     if any(all_match(others, pattern) for pattern in (NUMBER, _BOOLEAN, DATE)):
         example = quoted(texts.filter(missing)[0].as_py())
-        raise _Ambiguous(
-            f"it holds {example}. Pass null_values=[{example}] if that means null.", "null_values"
-        )
+        message = f"it holds {example}. Pass null_values=[{example}] if that means null."
+        raise _Ambiguous(message, "null_values")
     is_number = matches(texts, NUMBER)
     # Digits with a leading zero or plus sign are codes, and their staying text is no surprise.
     odd = texts.filter(pc.invert(pc.or_(is_number, matches(texts, r"\+?[0-9]+"))))
     if len(odd) and _mostly(is_number):
         example = quoted(odd[0].as_py())
-        raise _Ambiguous(
-            f"{example} is not a number. Put the column in text_columns= if it is text.", "text_columns"
-        )
+        message = f"{example} is not a number. Put the column in text_columns= if it is text."
+        raise _Ambiguous(message, "text_columns")
     return None
 
 
@@ -369,9 +354,8 @@ def _decimal_mark(texts: pa.Array, conventions: _Conventions) -> str:
         return conventions.inferred_decimal
     example = quoted(texts.filter(pc.match_substring_regex(texts, "[0-9][^0-9eE]|^-?[.,]"))[0].as_py())
     choices = " or ".join(f'decimal="{mark}"' for mark in marks)
-    raise _Ambiguous(
-        f"{example} can be read in more than one way. Pass {choices} to read it as numbers.", "decimal"
-    )
+    message = f"{example} can be read in more than one way. Pass {choices} to read it as numbers."
+    raise _Ambiguous(message, "decimal")
 
 
 def _year_last_dates(texts: pa.Array, order: str | None) -> pa.Array:
@@ -382,8 +366,6 @@ def _year_last_dates(texts: pa.Array, order: str | None) -> pa.Array:
         raise _Ambiguous(f"not all of its dates exist when read {how}.")
     if not readings[0].equals(readings[-1]):
         example = quoted(texts.filter(pc.not_equal(*readings))[0].as_py())
-        raise _Ambiguous(
-            f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".',
-            "date_order",
-        )
+        message = f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".'
+        raise _Ambiguous(message, "date_order")
     return readings[0]

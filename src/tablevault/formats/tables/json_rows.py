@@ -56,9 +56,8 @@ def read_json_lines(text: str, name: str) -> dict[str, Column]:
         line = _line(text, [offset for offset, _ in _values(text, name)][odd])
         raise ArgumentError(f"{name}, line {line}: this value is not an object, though others are.")
     if len(rows) == 1 and _is_records(rows[0]):
-        raise ArgumentError(
-            f'{name} holds one list of objects, not one object a line. Pass format="json".'
-        ).advising("format")
+        message = f'{name} holds one list of objects, not one object a line. Pass format="json".'
+        raise ArgumentError(message).advising("format")
     return _from_rows(rows, name)
 
 
@@ -75,9 +74,8 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             cause = next((f"; {hint}" for sign, hint in _LIKELY_CAUSES if sign.match(text, error.pos)), "")
             problem = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise ArgumentError(
-                f"{name}, line {_line(text, error.pos)}: not valid JSON ({problem}){cause}."
-            ) from None
+            message = f"{name}, line {_line(text, error.pos)}: not valid JSON ({problem}){cause}."
+            raise ArgumentError(message) from None
         except RecursionError:
             raise ArgumentError(f"{name} {_TOO_DEEP}") from None
         except (ArgumentError, ValueError, InvalidOperation) as error:
@@ -119,19 +117,16 @@ def _from_object(top: dict[str, Any], name: str) -> dict[str, Column]:
     if wrapping := [key for key, value in top.items() if _is_records(value)]:
         if len(top) == 1:
             return _from_rows(top[wrapping[0]], name)
-        raise ArgumentError(
-            f"{name} holds an object, and the rows may be under one of its keys. "
-            f"Pass records_key={quoted(wrapping[0])} to read that list, or {one_row}."
-        ).advising("records_key", "format")
+        problem = f"{name} holds an object, and the rows may be under one of its keys"
+        remedy = f"Pass records_key={quoted(wrapping[0])} to read that list, or {one_row}."
+        raise ArgumentError(f"{problem}. {remedy}").advising("records_key", "format")
     values = list(top.values())
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         limits.check_shape(name, len(values[0]), len(values))
         return {column: _column(cells, name) for column, cells in top.items()}
     if values and all(isinstance(value, dict) for value in values):
-        raise ArgumentError(
-            f"{name} holds an object of objects, whose keys may be rows or columns. "
-            f'Save it as a list of objects (orient="records" in pandas), or pass {one_row}.'
-        )
+        remedy = f'Save it as a list of objects (orient="records" in pandas), or pass {one_row}.'
+        raise ArgumentError(f"{name} holds an object of objects, whose keys may be rows or columns. {remedy}")
     return _from_rows([top], name)
 
 

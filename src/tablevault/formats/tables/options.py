@@ -62,9 +62,8 @@ class ReadOptions:
                 f'delimiter must be "tab" or one character other than a quote or a line break, not {value!r}.'
             )
         if self.header_row is not None and not _is_count(self.header_row, least=0):
-            raise ArgumentError(
-                f"header_row must be a line number from 1, or 0 for no header, not {self.header_row!r}."
-            )
+            message = f"header_row must be a line number from 1, or 0 for no header, not {self.header_row!r}."
+            raise ArgumentError(message)
         if not (self.sheet is None or isinstance(self.sheet, str) or _is_count(self.sheet, least=1)):
             raise ArgumentError(f"sheet must be a sheet's name or its position from 1, not {self.sheet!r}.")
         if not isinstance(self.records_key, str | None):
@@ -78,11 +77,8 @@ class ReadOptions:
 
     def given(self) -> dict[str, str | int | list[str]]:
         """The options that are set, as plain values: `ReadOptions(**options.given()) == options`."""
-        return {
-            option: list(value) if isinstance(value, tuple) else value
-            for option, value in vars(self).items()
-            if value is not None
-        }
+        given = {option: value for option, value in vars(self).items() if value is not None}
+        return {option: list(each) if isinstance(each, tuple) else each for option, each in given.items()}
 
     def check_format(self, name: str, format: str) -> None:
         """Refuse an option that the format would ignore."""

@@ -84,9 +84,8 @@ def _range_index(file: pq.ParquetFile, name: str) -> dict[str, Any]:
                 return {}
             if len(range(start, stop, step)) == file.metadata.num_rows:
                 return {column: pa.array(np.arange(start, stop, step))}
-            warn(
-                f"{name} does not hold its index {quoted(column)}. Write it again with index=True in pandas."
-            )
+            remedy = "Write it again with index=True in pandas."
+            warn(f"{name} does not hold its index {quoted(column)}. {remedy}")
     return {}
 
 
@@ -140,7 +139,6 @@ def _measure(path: str, name: str, limit: int) -> None:
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
             total += sum(max(_decoded(cells).nbytes, len(cells)) for cells in batch.columns)
             if total > limit:
-                raise ArgumentError(
-                    f"{name} has more than {limit:,} bytes when decoded, which is the limit for a file of "
-                    "its size. If that is meant, read it with pyarrow and ingest the table."
-                )
+                problem = f"{name} has more than {limit:,} bytes when decoded"
+                remedy = "If that is meant, read it with pyarrow and ingest the table."
+                raise ArgumentError(f"{problem}, which is the limit for a file of its size. {remedy}")

@@ -126,10 +126,8 @@ class Sheet(Mutable, dict=True):
         if has_errors:
             warn(f"{source} has formula errors, such as #DIV/0! or #N/A, so their cells have no value.")
         if self.unsaved:
-            warn(
-                f"{source} has formulas with no saved result, so their cells have no value. "
-                "Open the workbook in a spreadsheet program and save it, so that they are worked out."
-            )
+            remedy = "Open the workbook in a spreadsheet program and save it, so that they are worked out."
+            warn(f"{source} has formulas with no saved result, so their cells have no value. {remedy}")
 
 
 def load_sheet(path: Path, options: ReadOptions) -> Sheet:
@@ -151,9 +149,8 @@ def parse_sheet(data: bytes, name: str, options: ReadOptions) -> Sheet:
         return sheet.marked(errors, NoValue.ERROR)
     listed = ", ".join(map(quoted, names))
     if filled:
-        raise ArgumentError(
-            f"{name} has several sheets with data. Pass sheet= with one of {listed}."
-        ).advising("sheet")
+        message = f"{name} has several sheets with data. Pass sheet= with one of {listed}."
+        raise ArgumentError(message).advising("sheet")
     raise ArgumentError(f"{name} is empty: no visible sheet has data. Its sheets are {listed}.")
 
 
@@ -254,10 +251,9 @@ class _Workbook:
 
     def _check_cells(self, rows: int, columns: int) -> None:
         if rows * columns > limits.MAX_SHEET_CELLS:
-            raise ArgumentError(
-                f"{self.name} has a sheet of {rows:,} rows by {columns:,} columns, and the limit is "
-                f"{limits.MAX_SHEET_CELLS:,} cells. Delete any stray cells far from the table, or split it."
-            )
+            size = f"{rows:,} rows by {columns:,} columns, and the limit is {limits.MAX_SHEET_CELLS:,} cells"
+            remedy = "Delete any stray cells far from the table, or split it."
+            raise ArgumentError(f"{self.name} has a sheet of {size}. {remedy}")
 
 
 def _sheet_parts(package: Package) -> dict[str, str]:
@@ -266,11 +262,9 @@ def _sheet_parts(package: Package) -> dict[str, str]:
     if not main.endswith(".xml") or not package.has(main):
         return {}
     links = package.links(main)
-    return {
-        sheet.get("name", ""): link.part
-        for sheet in package.tree(main).iterfind("sheets/sheet")
-        if (link := links.get(attribute(sheet, "id") or "")) and package.has(link.part)
-    }
+    sheets = package.tree(main).iterfind("sheets/sheet")
+    linked = ((sheet.get("name", ""), links.get(attribute(sheet, "id") or "")) for sheet in sheets)
+    return {title: link.part for title, link in linked if link and package.has(link.part)}
 
 
 def _unsaved_formulas(package: Package, part: str) -> list[tuple[int, int]]:

@@ -75,10 +75,8 @@ def _is_spelled(dtype: str) -> bool:
 def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) -> dict[str, Column]:
     """The columns, with their cells of text read as those of a CSV file are."""
     cells = {name: each if isinstance(each, list) else each.to_pylist() for name, each in columns.items()}
-    texts = {
-        name: pa.chunked_array([[cell if isinstance(cell, str) else None for cell in each]], pa.string())
-        for name, each in cells.items()
-    }
+    written = {name: [c if isinstance(c, str) else None for c in each] for name, each in cells.items()}
+    texts = {name: pa.chunked_array([each], pa.string()) for name, each in written.items()}
     conventions = ReadOptions(decimal=options.decimal, date_order=options.date_order)
     parsed = {}
     for name, read in inference.infer_types(texts, source, conventions, comma_separated=False).items():
@@ -100,12 +98,9 @@ def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
         cells = [datetime.datetime.combine(c, midnight) if type(c) is datetime.date else c for c in cells]
     elif float in kinds:
         # A workbook has only one type of number.
-        cells = [int(cell) if _is_whole(cell) else cell for cell in cells]
+        most = inference.LARGEST_EXACT_INTEGER
+        cells = [int(c) if isinstance(c, float) and c.is_integer() and abs(c) <= most else c for c in cells]
     return inference.to_column(cells)
-
-
-def _is_whole(cell: object) -> bool:
-    return isinstance(cell, float) and cell.is_integer() and abs(cell) <= inference.LARGEST_EXACT_INTEGER
 
 
 def _numbered_rows(rows: dict[int, list[Any]], first: int) -> list[Row]:
@@ -167,10 +162,8 @@ class _HeaderRows:
         return any(block.rows[-1] >= self._stored[at].number for block in self._blocks[at])
 
     def first_wide_row(self) -> int:
-        counts = [
-            len(row.filled) + sum(block.rows[0] < row.number - 1 for block in blocks)
-            for row, blocks in zip(self._stored, self._blocks, strict=True)
-        ]
+        rows = zip(self._stored, self._blocks, strict=True)
+        counts = [len(row.filled) + sum(b.rows[0] < row.number - 1 for b in blocks) for row, blocks in rows]
         enough = min(max(counts), max(2, max(counts) - 1))
         return next(at for at, count in enumerate(counts) if count >= enough)
 

@@ -87,12 +87,9 @@ class _Reception:
             transaction.record(self._operation.current(), "received", self._operation.info.author, sequences)
         workspace.objects.unpin()
         new = [each.info for each in instances.new.values() if not each.deleted]
-        moved.counts.update(
-            instance=len(new),
-            deletion=len(instances.deleted),
-            call=sum(each.calls for each in calls.new if not each.index),
-            correction=sum(each.received for each in self._corrections),
-        )
+        moved.counts.update(instance=len(new), deletion=len(instances.deleted))
+        moved.counts["call"] += sum(each.calls for each in calls.new if not each.index)
+        moved.counts["correction"] += sum(each.received for each in self._corrections)
         touched = {each.table_id for each in new} | {each.table_id for each in calls.new}
         touched |= {each.table.id for each in instances.deleted}
         moved.tables |= {e.after.name for e in self._tables if e.after.id in touched or e.after != e.before}

@@ -34,7 +34,8 @@ class TableMatch:
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
         for name, theirs in parcel.tables.items():
-            match = self._by_id(theirs)
+            same = (each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids))
+            match = min(same, key=lambda each: each.after.deleted, default=None)
             was = self._was(name)
             returns = not theirs.deleted and bool(gaining.intersection(theirs.ids) or (was and was[2]))
             if match and not (match.after.deleted and returns):
@@ -57,10 +58,6 @@ class TableMatch:
         """A table's stamp when it was last pushed or pulled: name, current version, deletion and more."""
         taken = self._parcel.state.taken.get(f"table/{name}")
         return msgspec.json.decode(taken.stamp, type=list) if taken and taken.stamp else None
-
-    def _by_id(self, theirs: TableInfo) -> Matched | None:
-        found = [each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids)]
-        return min(found, key=lambda each: each.after.deleted, default=None)
 
     def _holder(self, name: str) -> Matched | None:
         live = (each for each in self._local.values() if not each.after.deleted)
@@ -124,9 +121,8 @@ class TableMatch:
         if ours.deleted or theirs.deleted or theirs.name in (ours.name, was and was[0]):
             return None
         if was and ours.name != was[0]:
-            self._notes.append(
-                f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
-            )
+            message = f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
+            self._notes.append(message)
             return None
         return theirs.name if was or theirs.name not in ours.aliases else None
 

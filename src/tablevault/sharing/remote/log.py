@@ -87,17 +87,15 @@ class Log:
         """The remote's id, and the position before its first entry."""
         data = self._place.get(_MARKER, _MOST_ENTRY)
         if data is None and not create:
-            raise NotFoundError(
-                f"there is no remote at {self._place.name}; check the address, or push to it by name first"
-            )
+            remedy = "check the address, or push to it by name first"
+            raise NotFoundError(f"there is no remote at {self._place.name}; {remedy}")
         if data is None and all(each.key == _PROBE for each in self._place.listing(first=2)):
             self.probe()
             data = self._create(_MARKER, msgspec.json.encode(_Marker(FORMAT, secrets.token_hex(16))))
         # Other files are there. They are a remote's only if another writer has just made it.
         if data is None and (data := self._place.get(_MARKER, _MOST_ENTRY)) is None:
-            raise ArgumentError(
-                f"{self._place.name} has other files and is not a remote; name a new or empty folder"
-            )
+            message = f"{self._place.name} has other files and is not a remote; name a new or empty folder"
+            raise ArgumentError(message)
         return self._decoded(_MARKER, data, _Marker).id, _position(0, data)
 
     def exists(self) -> bool:
@@ -155,10 +153,8 @@ class Log:
     def probe(self) -> None:
         """Refuse a store that lets one key be created twice: writers would overwrite each other's commits."""
         if not self._is_probed and all(self._place.put_if_absent(_PROBE, b"probe\n") for _ in range(2)):
-            raise RemoteError(
-                f"{self._place.name} ignores put-if-absent, so two pushes at once could lose work. "
-                "Use a store that has conditional writes, or a folder."
-            )
+            problem = f"{self._place.name} ignores put-if-absent, so two pushes at once could lose work"
+            raise RemoteError(f"{problem}. Use a store that has conditional writes, or a folder.")
         self._is_probed = True
 
     def _create(self, key: str, data: bytes) -> bytes:
@@ -177,29 +173,24 @@ class Log:
                 failure = error
             if failure:
                 break
-        raise TransientError(
-            f"{self._place.name_of(key)} may or may not have been written; the next try will find out. "
-            f"The cause: {failure or 'the store says that it exists, and does not give it'}"
-        )
+        problem = f"{self._place.name_of(key)} may or may not have been written; the next try will find out"
+        cause = failure or "the store says that it exists, and does not give it"
+        raise TransientError(f"{problem}. The cause: {cause}")
 
     def _stored_at(self, position: LogPosition) -> _Stored | None:
         key = _key(position.number) if position.number else _MARKER
         data = self._place.get(key, _MOST_ENTRY)
         if data is None or _position(position.number, data) != position:
             self.start(create=False)  # no remote at all, or a newer one, is the better explanation
-            raise ReplacedError(
-                f"{self._place.name} was replaced or cut short: its log no longer has "
-                f"entry {position.number} as it was last read"
-            )
+            why = f"its log no longer has entry {position.number} as it was last read"
+            raise ReplacedError(f"{self._place.name} was replaced or cut short: {why}")
         return self._decoded(key, data, _Stored) if position.number else None
 
     def _decoded(self, key: str, data: bytes, kind: type[_Record]) -> _Record:
         try:
             if (found := msgspec.json.decode(data, type=_FormatHeader).format) > FORMAT:
-                raise FormatError(
-                    f"{self._place.name} has remote format {found}, and this release reads up to {FORMAT}; "
-                    "upgrade TableVault"
-                )
+                versions = f"remote format {found}, and this release reads up to {FORMAT}"
+                raise FormatError(f"{self._place.name} has {versions}; upgrade TableVault")
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
             raise self._damaged(key, "it is not the record that belongs there") from None

@@ -26,9 +26,8 @@ _WORDS = {"corrections": "correction", "tombstone": "forgetting"}
 def push(actor: Actor, remote: Address | None, tables: Names, reclaim: bool, process_id: str | None) -> str:
     store, address, names = actor.store, address_of(actor, remote), table_names(tables)
     if is_other_vault(address):
-        raise ArgumentError(
-            f"{address} is a vault. Push to a folder of its own, or pull from there in that vault"
-        )
+        message = f"{address} is a vault. Push to a folder of its own, or pull from there in that vault"
+        raise ArgumentError(message)
     with syncing(actor, "push", process_id, tables=names) as sync:
         source = RemoteSource(store.layout, address, sync.show, create=remote is not None)
         if Path(source.address).is_relative_to(store.layout.root):
@@ -76,13 +75,10 @@ def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed
     _count(pushed, offer, news, state)
     stamps = {each.key: each.stamp for each in news.sent}
     sent = {each.key: folded(state.items.get(each.key), each, position.number) for each in items}
-    state = state.but(
-        items=state.items | sent,
-        taken=state.taken | {key: Taken(each.record, stamps.get(key)) for key, each in sent.items()},
-        seen={name: each for name, each in state.seen.items() if f"segment/{name}" not in sent},
-        must_reclaim=state.must_reclaim or news.erases,
-    )
-    return _landed(sync, state.but(is_thorough=True), position)
+    taken = {key: Taken(each.record, stamps.get(key)) for key, each in sent.items()}
+    seen = {name: each for name, each in state.seen.items() if f"segment/{name}" not in sent}
+    state = state.but(items=state.items | sent, taken=state.taken | taken, seen=seen, is_thorough=True)
+    return _landed(sync, state.but(must_reclaim=state.must_reclaim or news.erases), position)
 
 
 def _landed(sync: Sync, state: RemoteState, position: LogPosition) -> RemoteState:
