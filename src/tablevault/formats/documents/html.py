@@ -20,12 +20,10 @@ _COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
 _CHARSET = re.compile(rb"""<(?:meta\s[^<>]*?charset|\?xml\s[^<>]*?encoding)\s*=\s*["']?\s*([\w:.-]+)""", re.I)
 
 _UNSEEN = frozenset({"script", "style", "template", "noscript", "iframe", "svg"})
-_BLOCKS = (
-    "p h1 h2 h3 h4 h5 h6 title blockquote pre ul ol dl table hr figure form fieldset "
-    "article section header footer main nav aside address details"
-)
+_BLOCKS = "p h1 h2 h3 h4 h5 h6 title blockquote pre ul ol dl table hr figure form fieldset"
+_SECTIONS = "article section header footer main nav aside address details"
 _LINES = "div li dt dd tr caption figcaption summary legend option"
-_LINE_BREAKS = dict.fromkeys(_BLOCKS.split(), 2) | dict.fromkeys(_LINES.split(), 1)
+_LINE_BREAKS = dict.fromkeys(f"{_BLOCKS} {_SECTIONS}".split(), 2) | dict.fromkeys(_LINES.split(), 1)
 _LONGEST_ROW = 2000  # a longer one is a page's layout, and keeps its paragraphs
 _SPACES = re.compile(r"[ \t\n\f]+")
 
@@ -73,8 +71,7 @@ def labelled_encoding(label: str | None) -> str | None:
 
 def epub_chapters(data: bytes, name: str) -> list[str]:
     with opened(data, name, ".epub") as package:
-        root = package.tree("META-INF/container.xml").find(".//rootfile")
-        if root is None:
+        if (root := package.tree("META-INF/container.xml").find(".//rootfile")) is None:
             raise ValueError("it names no contents")
         contents = package.tree(index := beside("", root.get("full-path", "")))
         items = {item.get("id"): item for item in contents.iterfind("manifest/item")}
@@ -140,9 +137,8 @@ class _Visibility:
         if self.hidden and self._ends_by_itself and tag in _ENDED_BY[self.hidden]:
             self.hidden = None
         # A reader can unfold what is `until-found`, and only a script would hide a whole page.
-        is_marked = given.get("hidden", "until-found") != "until-found" or _CSS_HIDDEN.search(
-            given.get("style", "")
-        )
+        has_attribute = given.get("hidden", "until-found") != "until-found"
+        is_marked = has_attribute or _CSS_HIDDEN.search(given.get("style", ""))
         if tag in _VOID:
             return not (self.hidden or is_marked)
         if is_marked and not self.hidden and tag not in ("html", "body"):

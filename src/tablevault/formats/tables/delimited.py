@@ -13,14 +13,7 @@ import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, counted, warn
 from tablevault.formats.limits import check_shape
-from tablevault.formats.tables.header import (
-    SAMPLE_ROWS,
-    Row,
-    find_header,
-    name_columns,
-    quoted,
-    skips_totals,
-)
+from tablevault.formats.tables.header import SAMPLE_ROWS, Row, find_header, name_columns, quoted, skips_totals
 from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.lazy import pc
@@ -48,9 +41,8 @@ class Scanner:
         self._text, self._dialect, self._name = text, dialect, name
         delimiter = re.escape(dialect.delimiter)
         spaces = "" if dialect.delimiter == " " else " *+"
-        self._cell = re.compile(
-            rf'(?:{spaces}"((?:[^"]++|"")*+)"{spaces}|([^{delimiter}\r\n]*+))({delimiter}|\r\n?|\n|\Z)'
-        )
+        in_quotes = rf'{spaces}"((?:[^"]++|"")*+)"{spaces}'
+        self._cell = re.compile(rf"(?:{in_quotes}|([^{delimiter}\r\n]*+))({delimiter}|\r\n?|\n|\Z)")
         self.offset, self.line = 0, 1
         # Earlier lines are not parsed, as a preamble need not be valid CSV.
         while self.line < first_line and self.offset < len(text):
@@ -114,10 +106,9 @@ def detect_delimiter(text: str, name: str, first_line: int, usual: str) -> str:
         return usual
     first, *others = [delimiter for delimiter, fit in fits.items() if fit == best]
     if others:
-        raise ArgumentError(
-            f"{name}, line {first_line}: both {quoted(first)} and {quoted(others[0])} could separate the "
-            f"cells. Pass delimiter={quoted(first)} or delimiter={quoted(others[0])}."
-        ).advising("delimiter")
+        one, other = quoted(first), quoted(others[0])
+        problem = f"{name}, line {first_line}: both {one} and {other} could separate the cells"
+        raise ArgumentError(f"{problem}. Pass delimiter={one} or delimiter={other}.").advising("delimiter")
     return first
 
 
@@ -129,8 +120,7 @@ def _fit(text: str, name: str, first_line: int, delimiter: str) -> tuple[float, 
         widths.extend(len(row.cells) for row in islice(scanner, SAMPLE_ROWS))
     except ArgumentError:
         widths.append(0)
-    split = Counter(width for width in widths if width > 1)
-    if not split:
+    if not (split := Counter(width for width in widths if width > 1)):
         return ()
     width, count = split.most_common(1)[0]
     run = next((length for length, other in enumerate(reversed(widths)) if other != width), len(widths))
@@ -163,8 +153,7 @@ def read_delimited(
     dialect = Dialect(delimiter, padded, quotes_everything=head.startswith('"') and not is_exported)
 
     body = Scanner(text, dialect, name, scanner.line if header else first.number)
-    cells = _parse_regular(text[body.offset :], dialect, len(first.cells), name)
-    if cells is None:
+    if (cells := _parse_regular(text[body.offset :], dialect, len(first.cells), name)) is None:
         cells = _parse_any(body, first, name, options.ragged)
     positions = name_columns(header, [column.null_count < len(column) for column in cells], place)
     if len(cells[0]) > 1 and skips_totals([column[-1].as_py() for column in cells], name, options.totals_row):
@@ -275,20 +264,15 @@ def has_added_apostrophes(text: str) -> bool:
     """
     if not _GUARDED.search(text) or _NEEDLESSLY_QUOTED.match(text):
         return False
-    return all(
-        _GUARDED.match(cell[0]) or _NEGATIVE_NUMBER.fullmatch(cell[0])
-        for cell in _CELL.finditer(text)
-        if FORMULA.match(cell[0] if cell[1] is None else cell[1])
-    )
+    formulas = (m[0] for m in _CELL.finditer(text) if FORMULA.match(m[0] if m[1] is None else m[1]))
+    return all(_GUARDED.match(cell) or _NEGATIVE_NUMBER.fullmatch(cell) for cell in formulas)
 
 
 def without_apostrophes(columns: Mapping[str, Column]) -> dict[str, Column]:
     def restored(cells: Column) -> Column:
-        if (
-            isinstance(cells, list)
-            or cells.type != pa.string()
-            or not pc.any(pc.starts_with(cells, "'")).as_py()
-        ):
+        if isinstance(cells, list) or cells.type != pa.string():
+            return cells
+        if not pc.any(pc.starts_with(cells, "'")).as_py():
             return cells
         return pa.array([cell and _original(cell) for cell in cells.to_pylist()], pa.string())
 

@@ -18,6 +18,7 @@ from tablevault.formats.tables.inference import Column, is_exact, to_column
 
 _SPARSE = 10  # cells for each value that the file holds
 _CHUNK_COST = 100  # cells that take as long to make as one more chunk of a column
+_TOO_DEEP = f"has a value nested more than {limits.MAX_JSON_DEPTH} deep, which is the limit."
 _NOT_SPACE = re.compile(r"\S")
 _LIKELY_CAUSES = (
     (re.compile(r"//|/\*|#"), "JSON has no comments"),
@@ -55,9 +56,8 @@ def read_json_lines(text: str, name: str) -> dict[str, Column]:
         line = _line(text, [offset for offset, _ in _values(text, name)][odd])
         raise ArgumentError(f"{name}, line {line}: this value is not an object, though others are.")
     if len(rows) == 1 and _is_records(rows[0]):
-        raise ArgumentError(
-            f'{name} holds one list of objects, not one object a line. Pass format="json".'
-        ).advising("format")
+        message = f'{name} holds one list of objects, not one object a line. Pass format="json".'
+        raise ArgumentError(message).advising("format")
     return _from_rows(rows, name)
 
 
@@ -74,11 +74,10 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             cause = next((f"; {hint}" for sign, hint in _LIKELY_CAUSES if sign.match(text, error.pos)), "")
             problem = error.msg.removesuffix(" at").removesuffix(" starting")
-            raise ArgumentError(
-                f"{name}, line {_line(text, error.pos)}: not valid JSON ({problem}){cause}."
-            ) from None
+            message = f"{name}, line {_line(text, error.pos)}: not valid JSON ({problem}){cause}."
+            raise ArgumentError(message) from None
         except RecursionError:
-            raise _too_deep(name) from None
+            raise ArgumentError(f"{name} {_TOO_DEEP}") from None
         except (ArgumentError, ValueError, InvalidOperation) as error:
             why = error if isinstance(error, ArgumentError) else "a number is too long. Write it as text."
             raise ArgumentError(f"{name}, in the value from line {_line(text, offset)}: {why}") from None
@@ -118,19 +117,16 @@ def _from_object(top: dict[str, Any], name: str) -> dict[str, Column]:
     if wrapping := [key for key, value in top.items() if _is_records(value)]:
         if len(top) == 1:
             return _from_rows(top[wrapping[0]], name)
-        raise ArgumentError(
-            f"{name} holds an object, and the rows may be under one of its keys. "
-            f"Pass records_key={quoted(wrapping[0])} to read that list, or {one_row}."
-        ).advising("records_key", "format")
+        problem = f"{name} holds an object, and the rows may be under one of its keys"
+        remedy = f"Pass records_key={quoted(wrapping[0])} to read that list, or {one_row}."
+        raise ArgumentError(f"{problem}. {remedy}").advising("records_key", "format")
     values = list(top.values())
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         limits.check_shape(name, len(values[0]), len(values))
         return {column: _column(cells, name) for column, cells in top.items()}
     if values and all(isinstance(value, dict) for value in values):
-        raise ArgumentError(
-            f"{name} holds an object of objects, whose keys may be rows or columns. "
-            f'Save it as a list of objects (orient="records" in pandas), or pass {one_row}.'
-        )
+        remedy = f'Save it as a list of objects (orient="records" in pandas), or pass {one_row}.'
+        raise ArgumentError(f"{name} holds an object of objects, whose keys may be rows or columns. {remedy}")
     return _from_rows([top], name)
 
 
@@ -148,9 +144,8 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
             f"the limit for so few values is {most:,}. Put the keys that vary into an object under one key."
         )
     if size <= _SPARSE * filled:
-        return ColumnsWithGaps(
-            {each: _column([row.get(each) for row in rows], name) for each in columns}, rows
-        )
+        dense = {each: _column([row.get(each) for row in rows], name) for each in columns}
+        return ColumnsWithGaps(dense, rows)
     present: dict[str, dict[int, Any]] = {column: {} for column in columns}
     for number, row in enumerate(rows):
         for column, cell in row.items():
@@ -180,14 +175,7 @@ def _column(cells: list[Any], name: str) -> Column:
     column = to_column(cells)
     level = cells if isinstance(column, list) else []
     for _ in range(limits.MAX_JSON_DEPTH + 1):
-        nested = [value for value in level if isinstance(value, list | dict)]
-        if not nested:
+        if not (nested := [value for value in level if isinstance(value, list | dict)]):
             return column
         level = [item for value in nested for item in (value.values() if isinstance(value, dict) else value)]
-    raise _too_deep(name)
-
-
-def _too_deep(name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name} has a value nested more than {limits.MAX_JSON_DEPTH} deep, which is the limit."
-    )
+    raise ArgumentError(f"{name} {_TOO_DEEP}")

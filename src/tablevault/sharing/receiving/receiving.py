@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tablevault.errors import counted
 from tablevault.sharing.items import encode
-from tablevault.sharing.receiving.calls import join_calls
+from tablevault.sharing.receiving.calls import JoinedCalls
 from tablevault.sharing.receiving.corrections import JoinedCorrections, items_of
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.instances import JoinedInstances, archive_and_erase
@@ -62,14 +62,14 @@ class _Reception:
     def commit(self, moved: Moved) -> RemoteState:
         store, workspace, instances = self._store, self._workspace, self._instances
         instances.stage()
-        calls = join_calls(store, workspace, self._parcel, self._tables, instances.live())
+        calls = JoinedCalls(store, workspace, self._parcel, self._tables, instances.live())
         workspace.objects.sync()
         with store.transaction() as transaction:
             for instance in instances.deleted:
                 archive_and_erase(self._operation, transaction, instance)
             self._move_tables(transaction)
             instances.commit(transaction)
-            calls.commit(transaction, workspace)
+            calls.commit(transaction)
             self._stamps |= calls.stamps
             for corrections in self._corrections:
                 corrections.commit(transaction)
@@ -87,12 +87,9 @@ class _Reception:
             transaction.record(self._operation.current(), "received", self._operation.info.author, sequences)
         workspace.objects.unpin()
         new = [each.info for each in instances.new.values() if not each.deleted]
-        moved.counts.update(
-            instance=len(new),
-            deletion=len(instances.deleted),
-            call=sum(each.calls for each in calls.new if not each.index),
-            correction=sum(each.received for each in self._corrections),
-        )
+        moved.counts.update(instance=len(new), deletion=len(instances.deleted))
+        moved.counts["call"] += sum(each.calls for each in calls.new if not each.index)
+        moved.counts["correction"] += sum(each.received for each in self._corrections)
         touched = {each.table_id for each in new} | {each.table_id for each in calls.new}
         touched |= {each.table.id for each in instances.deleted}
         moved.tables |= {e.after.name for e in self._tables if e.after.id in touched or e.after != e.before}

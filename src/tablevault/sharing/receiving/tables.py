@@ -29,13 +29,13 @@ class TableMatch:
         self._by_their_id: dict[str, Matched] = {}
         used = {item.table for item in parcel.items}
         known = store.catalog.all_instance_ids()
-        gaining = {
-            e.info.table_id for e in parcel.instances.values() if not (e.deleted or e.info.id in known)
-        }
+        live = (each.info for each in parcel.instances.values() if not each.deleted)
+        gaining = {info.table_id for info in live if info.id not in known}
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
         for name, theirs in parcel.tables.items():
-            match = self._by_id(theirs)
+            same = (each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids))
+            match = min(same, key=lambda each: each.after.deleted, default=None)
             was = self._was(name)
             returns = not theirs.deleted and bool(gaining.intersection(theirs.ids) or (was and was[2]))
             if match and not (match.after.deleted and returns):
@@ -58,10 +58,6 @@ class TableMatch:
         """A table's stamp when it was last pushed or pulled: name, current version, deletion and more."""
         taken = self._parcel.state.taken.get(f"table/{name}")
         return msgspec.json.decode(taken.stamp, type=list) if taken and taken.stamp else None
-
-    def _by_id(self, theirs: TableInfo) -> Matched | None:
-        found = [each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids)]
-        return min(found, key=lambda each: each.after.deleted, default=None)
 
     def _holder(self, name: str) -> Matched | None:
         live = (each for each in self._local.values() if not each.after.deleted)
@@ -90,10 +86,8 @@ class TableMatch:
         if mine == then:
             match.after = ours.but(current=theirs.current or ours.current)
         elif other not in (then, mine, None):
-            self._notes.append(
-                f'both sides chose the current version of "{ours.name}": it stays {mine} '
-                f"here, and was {other} there"
-            )
+            both = f'both sides chose the current version of "{ours.name}"'
+            self._notes.append(f"{both}: it stays {mine} here, and was {other} there")
 
     def _delete(self, match: Matched) -> None:
         ours, stays = match.after, f'"{match.after.name}" was deleted there, and stays for its'
@@ -127,9 +121,8 @@ class TableMatch:
         if ours.deleted or theirs.deleted or theirs.name in (ours.name, was and was[0]):
             return None
         if was and ours.name != was[0]:
-            self._notes.append(
-                f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
-            )
+            message = f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
+            self._notes.append(message)
             return None
         return theirs.name if was or theirs.name not in ours.aliases else None
 
