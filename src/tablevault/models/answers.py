@@ -11,7 +11,7 @@ from itertools import chain
 from operator import getitem
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from tablevault.builders.context import CallError
 from tablevault.errors import FieldError, suggest
@@ -130,9 +130,8 @@ class AnswerFormat:
                     # A default is not filled in turn: in a recursive schema that would never end.
                     record[name] = self._conform(default, part, fills=False)
         others = {"allOf": [rule.get("additionalProperties") for rule in rules]}
-        return record | {
-            name: self._conform(item, others, fills) for name, item in value.items() if name not in record
-        }
+        rest = {key: self._conform(item, others, fills) for key, item in value.items() if key not in record}
+        return record | rest
 
     def _rules(self, value: Any, part: Any) -> Iterator[Schema]:
         """`part`, with what it refers to and the alternatives that `value` falls under."""
@@ -184,9 +183,8 @@ class Choice(AnswerFormat):
                 return each
         near = [each for each in self._choices if _normal_label(each) == _normal_label(written)]
         if len(near) != 1 or value is None:
-            raise CallError(
-                f"the answer {shorten(written, 200)} is not in choices {shorten(self._choices, 200)}"
-            )
+            labels = shorten(self._choices, 200)
+            raise CallError(f"the answer {shorten(written, 200)} is not in choices {labels}")
         return near[0]
 
 
@@ -198,16 +196,13 @@ def check_backslashes(value: Any, prompt: str) -> None:
     elif isinstance(value, str) and not value.isprintable():
         for found in _MISREAD_BACKSLASH.finditer(value):
             if found[0] not in prompt:
-                raise CallError(
-                    f"the answer holds a control character, in {found[0][-40:]!r}: "
-                    "in JSON, a backslash must be written twice"
-                )
+                why = "in JSON, a backslash must be written twice"
+                raise CallError(f"the answer holds a control character, in {found[0][-40:]!r}: {why}")
 
 
 def _normal_label(label: Any) -> str:
-    text = str(label)
     # A leading point is part of a number.
-    return text.rstrip(_AROUND_A_LABEL).lstrip(_AROUND_A_LABEL.replace(".", "")).casefold()
+    return str(label).rstrip(_AROUND_A_LABEL).lstrip(_AROUND_A_LABEL.replace(".", "")).casefold()
 
 
 def _parsed(text: str, fraction: Callable[[str], Any] | None = None) -> Any:
@@ -261,10 +256,8 @@ def _item_rule(rules: list[Schema], at: int) -> Any:
     return None
 
 
-class Example(BaseModel):
+class Example(BaseModel, frozen=True):
     """A prompt, and the answer that it should get."""
-
-    model_config = ConfigDict(frozen=True)
 
     input: str
     output: Any

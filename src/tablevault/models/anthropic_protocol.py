@@ -63,16 +63,10 @@ class AnthropicProtocol(Provider):
             read = token_count(counts, "cache_read_input_tokens") or 0
             written = token_count(counts, "cache_creation_input_tokens") or 0
             for_an_hour = token_count(counts.get("cache_creation"), "ephemeral_1h_input_tokens") or 0
-            usage = Usage(
-                given + read + written,
-                made,
-                read,
-                written,
-                for_an_hour,
-                is_fast=counts.get("speed") == "fast",
-                web_searches=token_count(counts.get("server_tool_use"), "web_search_requests") or 0,
-                reported_cost=reported_cost(counts),
-            )
+            searches = token_count(counts.get("server_tool_use"), "web_search_requests") or 0
+            tokens = (given + read + written, made, read, written, for_an_hour)
+            is_fast, cost = counts.get("speed") == "fast", reported_cost(counts)
+            usage = Usage(*tokens, is_fast=is_fast, web_searches=searches, reported_cost=cost)
         reasoning = provider.thoughts_in(reply.get("content"))
         return Answer(provider.text_of(reply.get("model")), usage, self._text(reply, parameters), reasoning)
 

@@ -12,13 +12,7 @@ from tablevault.builders.spec import Estimate
 from tablevault.builders.steps import NOT_ON_RAY, unrecorded
 from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
-from tablevault.models.conversation import (
-    Conversation,
-    Models,
-    Tool,
-    checked_validators,
-    tools_by_name,
-)
+from tablevault.models.conversation import Conversation, Models, Tool, checked_validators, tools_by_name
 from tablevault.models.fields import AskFields, as_builder_fields, check_fields
 from tablevault.models.spec import sendable
 from tablevault.values.text import shorten
@@ -80,10 +74,8 @@ def _arguments(prompt: Any, system: str | None, files: Any) -> dict[str, Any]:
     said = (each for each in messages if each["role"] != "system")
     turns = [{"role": each["role"], "content": sendable(each["content"])} for each in said]
     if not turns or {turns[0]["role"], turns[-1]["role"]} != {"user"}:
-        raise ArgumentError(
-            "ask() takes text, or a list of {role, content} with text whose first and last turns are the "
-            f"user's, and not {shorten(prompt)}"
-        )
+        wanted = "text, or a list of {role, content} with text whose first and last turns are the user's"
+        raise ArgumentError(f"ask() takes {wanted}, and not {shorten(prompt)}")
     systems = filter(None, [system, *(each["content"] for each in messages if each["role"] == "system")])
     return {"prompt": turns[0]["content"], "system": "\n\n".join(systems), "later": turns[1:], **arguments}
 
@@ -105,7 +97,7 @@ def _conversation(context: CallContext, fields: dict[str, Any]) -> Conversation:
     with models.lock:
         if len(models.conversations) >= _MOST_KEPT:
             models.conversations.clear()
-        made = spec.conversation(models, tools, [(each, ()) for each in checks])
+        made = Conversation(spec.direct_codec, models, tools, [(each, ()) for each in checks], spec.max_turns)
         return models.conversations.setdefault(key, made)
 
 

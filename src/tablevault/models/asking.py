@@ -1,27 +1,24 @@
-"""Turn a question into a chat request, size it, and read and record the answer."""
+"""Turn a question into a chat request, size it, and read and record the answer.
+
+The start that a builder's requests share is marked, so that the provider charges a fraction for it.
+"""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import Any
+from os.path import commonprefix
+from typing import Any, Literal
 
 from tablevault.builders.context import CallError, current_call, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.errors import warn
 from tablevault.models.answers import AnswerFormat, Choice, check_backslashes
 from tablevault.models.prices import Pricing
-from tablevault.models.prompt_cache import (
-    SHORTEST_MARKED,
-    SharedStart,
-    Style,
-    cache_style,
-    common_start,
-    fewest_cached,
-)
 from tablevault.models.prompt_files import TEXT, PromptFile, read_files
 from tablevault.models.provider import Answer, Content, Json, Provider, split_reasoning
-from tablevault.models.services import Structure
+from tablevault.models.services import LIMIT_OMITS_REASONING, WITH_JSON_MODE, Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 from tablevault.values.records import Record
 
@@ -30,6 +27,72 @@ _MOST_FRAMING_TOKENS = 500
 """Room for the text that a provider adds, such as its instructions for structured output."""
 _LIKELY_LABEL, _LIKELY_PROPERTY, _LIKELY_TEXT = 10, 30, 250
 _ASSUMED_OUTPUT_LIMIT = 16_384
+_SHORTEST_MARKED = 512
+"""Estimated tokens. No provider caches under 1,024, but the estimate may be low, and a marker is free."""
+_FEWEST_CACHED = {"haiku-4-5|opus-4-[56]": 4096, "haiku-3|3-haiku|3-5-haiku|sonnet-4-6": 2048}
+_GPT = re.compile(r"(?:openai/)?gpt-(\d)(?:\.(\d+))?(?!\d)")
+_FIRST_WITH_BREAKPOINTS = (5, 6)
+
+Style = Literal["cache_control", "breakpoint", "automatic"]
+
+
+def _cache_style(spec: ModelSpec) -> Style | None:
+    """How the model's prompt cache is used. None where no saving can be counted on."""
+    if "claude" in spec.model_name and spec.provider in ("anthropic", "bedrock", "vertex", "openrouter"):
+        return "cache_control"
+    if spec.provider in ("openai", "azure", "openrouter") and (gpt := _GPT.match(spec.model_name)):
+        return "breakpoint" if (int(gpt[1]), int(gpt[2] or 0)) >= _FIRST_WITH_BREAKPOINTS else "automatic"
+    return "automatic" if spec.provider in ("openai", "azure", "deepseek") else None
+
+
+def _fewest_cached(model: str) -> int:
+    """The provider ignores a marker with fewer tokens before it."""
+    name = model.replace(".", "-")
+    return next((tokens for names, tokens in _FEWEST_CACHED.items() if re.search(names, name)), 1024)
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    """The whole of equal texts. Else it ends with a line, or before a space, so that no word is split."""
+    start = commonprefix(list(texts))  # noqa: RUF071 (these are not paths)
+    if len(set(texts)) > 1:
+        line_end = start.rfind("\n") + 1
+        start = start[: line_end if line_end > len(start) - 200 and line_end else max(start.rfind(" "), 0)]
+    return start if start.strip() else ""
+
+
+class SharedStart(Record, frozen=True):
+    """A request holds, in this order, the system text, the examples, the files and the prompt."""
+
+    ends_in: Literal["system", "examples", "files", "prompt"]
+    text: str
+    """The shared start of the system text or of the prompt, if it ends in one of those."""
+    tokens: int
+
+    def marked(
+        self, provider: Provider, marker: Json, system: str, messages: list[Json]
+    ) -> tuple[Content, list[Json]]:
+        """The same system text and messages, with the marker's fields on the last shared part."""
+
+        def split(text: str, start: str) -> list[Json]:
+            if not start or not text.startswith(start):  # the sample missed this row
+                return [provider.text_part(text)]
+            if not (rest := text[len(start) :]).strip():  # a blank part is refused
+                return [provider.text_part(text) | marker]
+            return [provider.text_part(start) | marker, provider.text_part(rest)]
+
+        if self.ends_in == "system":
+            return system and split(system, self.text), messages
+        if self.ends_in == "examples":
+            at = len(messages) - (2 if provider.can_mark_answers else 3)
+            parts = split(messages[at]["content"], messages[at]["content"])
+        else:
+            at, content = len(messages) - 1, messages[-1]["content"]
+            *parts, last = [provider.text_part(content)] if isinstance(content, str) else content
+            if self.ends_in == "prompt" and "text" in last:
+                parts += split(last["text"], self.text)
+            else:
+                parts = [*parts[:-1], parts[-1] | marker, last] if parts else [last]
+        return system, [*messages[:at], {**messages[at], "content": parts}, *messages[at + 1 :]]
 
 
 class Question(Record, frozen=True):
@@ -72,13 +135,11 @@ class ChatCodec(Record, frozen=True, dict=True):
 
     @cached_property
     def sends_schema(self) -> bool:
-        if self.form is None or self.structure == "prompt":
-            return False
-        return self.provider.takes(self.form.sent)
+        return self.form is not None and self.structure != "prompt" and self.provider.takes(self.form.sent)
 
     @property
     def _uses_json_mode(self) -> bool:
-        return self.form is not None and not self.sends_schema and self.spec.service.has_json_mode
+        return self.form is not None and not self.sends_schema and self.spec.provider in WITH_JSON_MODE
 
     @cached_property
     def _settings(self) -> Json:
@@ -118,24 +179,19 @@ class ChatCodec(Record, frozen=True, dict=True):
         files = read_files(arguments["files"], self.provider.request_bytes) if "files" in arguments else []
         if not files and not arguments["prompt"].strip():
             raise CallError("the prompt is empty, as the cells in it are null or blank", "fail_row")
-        return Question(
-            sendable(arguments["prompt"]),
-            sendable(arguments.get("system", "")),
-            files,
-            arguments.get("later", ()),
-            arguments.get("validate_with"),
-        )
+        prompt, system = sendable(arguments["prompt"]), sendable(arguments.get("system", ""))
+        return Question(prompt, system, files, arguments.get("later", ()), arguments.get("validate_with"))
 
     def sharing(self, sample: Sequence[Mapping[str, Any]]) -> "ChatCodec":
         """A codec that uses the provider's prompt cache, for calls with arguments like these."""
-        if (style := cache_style(self.spec)) is None:
+        if (style := _cache_style(self.spec)) is None:
             return self
         start = self._shared_start(sample) if len(sample) > 1 else None
-        return self.but(cache=style, shared=start if start and start.tokens >= SHORTEST_MARKED else None)
+        return self.but(cache=style, shared=start if start and start.tokens >= _SHORTEST_MARKED else None)
 
     def _shared_start(self, sample: Sequence[Mapping[str, Any]]) -> SharedStart:
         systems = [self._system(sendable(each.get("system", ""))) for each in sample]
-        system = common_start(systems)
+        system = _common_start(systems)
         if len(set(systems)) > 1:
             return SharedStart("system", system, likely_tokens(system))
         tokens = likely_tokens(system + self._fixed_text)
@@ -144,13 +200,13 @@ class ChatCodec(Record, frozen=True, dict=True):
             with suppress(CallError):  # those rows fail unsent
                 if files := read_files(sample[0].get("files"), self.provider.request_bytes):
                     start = SharedStart("files", "", tokens + sum(file.likely_tokens() for file in files))
-                if prompt := common_start([sendable(each["prompt"]) for each in sample]):
+                if prompt := _common_start([sendable(each["prompt"]) for each in sample]):
                     start = SharedStart("prompt", prompt, start.tokens + likely_tokens(prompt))
         return start
 
     def saving(self, calls: int) -> float:
         """USD that the prompt cache should save: one call writes the shared start, and the others read it."""
-        if self.shared is None or (tokens := self.shared.tokens) < fewest_cached(self.spec.model_name):
+        if self.shared is None or (tokens := self.shared.tokens) < _fewest_cached(self.spec.model_name):
             return 0.0
         cost = partial(self.pricing.expected, tokens, 0, self.spec.parameters)
         plain, read, written = (each or 0.0 for each in (cost(), cost(read=tokens), cost(written=tokens)))
@@ -183,7 +239,7 @@ class ChatCodec(Record, frozen=True, dict=True):
 
     def _is_long(self, question: Question) -> bool:
         text = question.system + question.prompt + self._fixed_text
-        return bool(question.files) or likely_tokens(text) >= SHORTEST_MARKED
+        return bool(question.files) or likely_tokens(text) >= _SHORTEST_MARKED
 
     def _messages(self, question: Question, parts: list[Json]) -> list[Json]:
         text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []
@@ -215,7 +271,7 @@ class ChatCodec(Record, frozen=True, dict=True):
             return Estimate(given, made, cost)
         framing = _MOST_FRAMING_TOKENS + 2 * _FRAMING_TOKENS * len(self.examples)
         most_given = framing + most_tokens(text) + sum(file.most_tokens() for file in question.files)
-        if limit and self.spec.service.limit_omits_reasoning:
+        if limit and self.spec.provider in LIMIT_OMITS_REASONING:
             limit += _ASSUMED_OUTPUT_LIMIT
         # Even a label may follow any amount of reasoning.
         most_made = limit or _ASSUMED_OUTPUT_LIMIT

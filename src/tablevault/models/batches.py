@@ -59,28 +59,22 @@ class Batches:
 
     def run(self) -> None:
         work = self._work
-        if not work.pending:
-            if work.halting == "stop":
-                self._stop()
-            else:
-                # An earlier run's batches matter only for the ledger now, so a missing key is no error.
-                with suppress(CallError):
-                    self._collect()
+        if not work.pending and work.halting != "stop":
+            # An earlier run's batches matter only for the ledger now, so a missing key is no error.
+            with suppress(CallError):
+                self._collect()
             return
         delay = _FIRST_POLL
-        try:
+        with suppress(Halted):
             while not work.halting:
                 if self._collect():
                     delay = _FIRST_POLL
                 self._submit()
-                if not self._is_waiting():
-                    if self._budget == 0 or not work.pending:
-                        break
-                    continue
-                work.sleep(delay)
-                delay = min(delay * 1.5, _LONGEST_POLL)
-        except Halted:
-            pass
+                if self._is_waiting():
+                    work.sleep(delay)
+                    delay = min(delay * 1.5, _LONGEST_POLL)
+                elif self._budget == 0 or not work.pending:
+                    break
         if work.halting == "stop":
             self._stop()
 
@@ -88,11 +82,9 @@ class Batches:
         try:
             self._cancel()
         except (CallError, Halted) as error:
-            batches = ", ".join(note.id or "one with no id yet" for note in self._notes)
+            ids = ", ".join(note.id or "one with no id yet" for note in self._notes)
             why = str(error) or "the provider does not answer."
-            warn(
-                f"these batches may still run, and the next execution collects them: {batches}. Cause: {why}"
-            )
+            warn(f"these batches may still run, and the next execution collects them: {ids}. Cause: {why}")
 
     def _is_waiting(self) -> bool:
         pending = set(self._work.pending)
@@ -163,7 +155,7 @@ class Batches:
 
     def _groups(self, calls: list[str]) -> Iterator[tuple[str, dict[str, bytes]]]:
         """Batches within the limits on count and bytes, and together within the budget but for one call."""
-        left = self._budget
+        left, most = self._budget, self._most_bytes
         tag, size = secrets.token_hex(6), _ENVELOPE_BYTES
         lines: dict[str, bytes] = {}
         for call in calls:
@@ -173,13 +165,12 @@ class Batches:
                 question = self._codec.question(self._work.arguments(call))
                 request = self._codec.request(question)
                 line = self._line(tag, call, request)
-                if _ENVELOPE_BYTES + len(line) + 1 > self._most_bytes:
-                    most = self._most_bytes
+                if _ENVELOPE_BYTES + len(line) + 1 > most:
                     raise CallError(f"its request has {len(line):,} bytes, and a batch holds {most:,}")
             except (CallError, ArtifactError) as error:
                 self._work.settle(call, partial(_fail, str(error)))
                 continue
-            if len(lines) == self._most_requests or size + len(line) + 1 > self._most_bytes:
+            if len(lines) == self._most_requests or size + len(line) + 1 > most:
                 yield tag, lines
                 tag, size, lines = secrets.token_hex(6), _ENVELOPE_BYTES, {}
                 line = self._line(tag, call, request)
@@ -240,11 +231,8 @@ class Batches:
                 if refusal.status != 404:
                     raise
                 self._drop(note)
-                raise CallError(
-                    f"the provider no longer has batch {batch}, or it belongs to another key. "
-                    "Resuming sends its requests again.",
-                    "pause",
-                ) from None
+                why = f"the provider no longer has batch {batch}, or it belongs to another key."
+                raise CallError(f"{why} Resuming sends its requests again.", "pause") from None
         return len(self._notes) < count
 
     def _finish(self, note: PendingBatch, batch: str, state: BatchState) -> None:

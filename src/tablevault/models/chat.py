@@ -13,21 +13,12 @@ from tablevault.builders.code import BuilderCode, find_code
 from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import CascadeOptions, Count, Estimate, Names, RemoteWork, Setup
 from tablevault.errors import FieldError, suggest
-from tablevault.models import schemas
+from tablevault.models import conversation, schemas
 from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.asking import ChatCodec
 from tablevault.models.batches import Batches
 from tablevault.models.chat_caller import ChatCaller
-from tablevault.models.conversation import (
-    Conversation,
-    Models,
-    Tool,
-    Validators,
-    checked_validators,
-    tools_by_name,
-    why_rejected,
-)
 from tablevault.models.local import ModelLocation
 from tablevault.models.local_chat import LOCAL_CONTEXT, LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
@@ -35,7 +26,7 @@ from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider, without_reasoning
 from tablevault.models.refusals import record_error_group
 from tablevault.models.sender import Sender
-from tablevault.models.services import SERVICES
+from tablevault.models.services import SERVICES, STRUCTURES, WITH_BATCHES
 from tablevault.models.spec import ModelSpec, checked_by
 from tablevault.values.column import Column
 
@@ -52,10 +43,7 @@ class LLMBuilder(ModelSpec):
     file_field: ClassVar[str | None] = "files"
     neutral_fields: ClassVar[tuple[str, ...]] = (
         *ModelSpec.neutral_fields,
-        "provider_batch",
-        "max_batch_requests",
-        "max_batch_bytes",
-        "cascade",
+        *("provider_batch", "max_batch_requests", "max_batch_bytes", "cascade"),
         *("tools", "max_turns", "validate", "validators"),  # a tool counts by its code
     )
     kept_keys: ClassVar[Mapping[str, str]] = {"cascade": "features"}
@@ -100,10 +88,9 @@ class LLMBuilder(ModelSpec):
     def _are_references(cls, files: str | list[str] | None) -> str | list[str] | None:
         for each in [files] if isinstance(files, str) else files or ():
             if "<<" not in each:
-                raise ValueError(
-                    f'"{each}" is not a reference. Ingest the file, so that a change to it is seen, and '
-                    "refer to its artifact, as in <<docs.artifact_name[self.key]>>"
-                )
+                advice = "Ingest the file, so that a change to it is seen, and refer to its artifact"
+                example = "<<docs.artifact_name[self.key]>>"
+                raise ValueError(f'"{each}" is not a reference. {advice}, as in {example}')
         return files
 
     @field_validator("choices", mode="before")
@@ -157,8 +144,8 @@ class LLMBuilder(ModelSpec):
             self._refuse("api", "base_url", "api_key_env", "headers_env")
         if self.service.sdk != "openai":
             self._refuse("api")
-        if self.provider_batch and not self.service.has_batches:
-            able = ", ".join(f"{name}/" for name, service in SERVICES.items() if service.has_batches)
+        if self.provider_batch and self.provider not in WITH_BATCHES:
+            able = ", ".join(f"{name}/" for name in WITH_BATCHES)
             raise FieldError(f"provider_batch works only with {able} models", "provider_batch")
         if self.provider_batch and self.tools:
             raise FieldError("a provider batch has one turn, so it cannot have tools", "provider_batch")
@@ -166,11 +153,9 @@ class LLMBuilder(ModelSpec):
             if name in self.parameters and self._uses_responses:
                 raise FieldError(f'"{name}" is set by the builder, and cannot be a parameter', "parameters")
         if (count := token_count(self.parameters, "n") or 1) > 1:
-            raise FieldError(
-                f"with n: {count}, each call would pay for {count} answers, and only the first is kept. "
-                f"For a row for each answer, leave n out and pass samples={count} to build",
-                "parameters",
-            )
+            why = f"with n: {count}, each call would pay for {count} answers, and only the first is kept."
+            advice = f"For a row for each answer, leave n out and pass samples={count} to build"
+            raise FieldError(f"{why} {advice}", "parameters")
         valid_examples(self.examples or (), self._form)
         return self
 
@@ -190,16 +175,21 @@ class LLMBuilder(ModelSpec):
 
     @cached_property
     def _codec(self) -> ChatCodec:
-        structure = self.structured or self.service.structure
+        structure = self.structured or STRUCTURES.get(self.provider, "native")
         pricing = self.pricing.but(is_batch=self.provider_batch)
         examples = valid_examples(self.examples or (), self._form)
         return ChatCodec(self, self.protocol, self._form, pricing, structure, examples, not self.structured)
 
     @property
+    def direct_codec(self) -> ChatCodec:
+        """For requests that are sent one by one, and so get no batch's discount."""
+        return self._codec.but(pricing=self.pricing)
+
+    @property
     def protocol(self) -> Provider:
         if self.service.sdk == "anthropic":
             return AnthropicProtocol()
-        return (ResponsesProtocol if self._uses_responses else OpenAIProtocol)(self.service)
+        return (ResponsesProtocol if self._uses_responses else OpenAIProtocol)(self.provider)
 
     def fingerprint(self) -> Any:
         # As text, so that the order of properties counts: a model writes them in that order.
@@ -207,9 +197,8 @@ class LLMBuilder(ModelSpec):
         if self.is_local and (files := chat_checksums(ModelLocation(self.model_name, None, self._start))):
             fields = [(name, files if name == "model" else value) for name, value in fields]
         known = {"choices": self._order or sorted(self.choices or (), key=repr)}
-        return [
-            (name, json.dumps(each) if name == "schema" else known.get(name, each)) for name, each in fields
-        ]
+        fields = [(name, known.get(name, each)) for name, each in fields]
+        return [(name, json.dumps(each) if name == "schema" else each) for name, each in fields]
 
     def as_recorded(self, choices: list[Any]) -> Self | None:
         """Up to release 0.2.0 the order of `choices` counted. None unless these are the same labels."""
@@ -251,39 +240,35 @@ class LLMBuilder(ModelSpec):
         return self._codec.sharing(sample).saving(calls)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        codec = self._codec.but(pricing=self.pricing)
         self._start = setup.working_directory
         if self.tools or self.validators:
             return self._with_steps(setup)
         if self.is_local:
-            return partial(LocalChat(self, setup).ask, codec)
-        return ChatCaller(codec, Sender(self, setup), setup).ask
-
-    def conversation(self, models: Models, tools: Mapping[str, Tool], checks: Validators) -> Conversation:
-        return Conversation(self._codec.but(pricing=self.pricing), models, tools, checks, self.max_turns)
+            return partial(LocalChat(self, setup).ask, self.direct_codec)
+        return ChatCaller(self.direct_codec, Sender(self, setup), setup).ask
 
     def _with_steps(self, setup: Setup) -> Callable[..., Any]:
-        validators, setup.models = self._loaded_validators(setup), Models(setup)
+        validators, setup.models = self._loaded_validators(setup), conversation.Models(setup)
         try:
-            tools = tools_by_name(setup.loader.function(*_split(each)) for each in self.tools)
+            tools = conversation.tools_by_name(setup.loader.function(*_split(each)) for each in self.tools)
         except ValueError as error:
             raise FieldError(str(error), "tools") from None
-        conversation = self.conversation(setup.models, tools, validators)
+        asking = conversation.Conversation(self.direct_codec, setup.models, tools, validators, self.max_turns)
 
         async def ask(validate_with: Mapping[str, Any] = {}, **arguments: Any) -> Any:
             record_detail(requested_model=self.model, prompt=arguments["prompt"])
             try:
-                return await conversation.answer(arguments, validate_with, blocks=False)
+                return await asking.answer(arguments, validate_with, blocks=False)
             except CallError as error:
                 record_error_group(error)
                 raise CallError(str(error), "fail_row" if error.then == "retry" else error.then) from None
 
         return ask
 
-    def _loaded_validators(self, setup: Setup) -> Validators:
+    def _loaded_validators(self, setup: Setup) -> conversation.Validators:
         try:
             functions = (setup.loader.function(*_split(each)) for each in self.validators)
-            return checked_validators(functions, self.validate_with or ())
+            return conversation.checked_validators(functions, self.validate_with or ())
         except ValueError as error:
             raise FieldError(str(error), "validate") from None
 
@@ -308,7 +293,7 @@ class LLMBuilder(ModelSpec):
 
     def judge(self, setup: Setup) -> Callable[[Any, Any], object] | None:
         def check(result: Any, cells: Mapping[str, Any]) -> None:
-            if why := why_rejected(validators, self._codec.bare(result), cells):
+            if why := conversation.why_rejected(validators, self._codec.bare(result), cells):
                 raise CallError(why)
 
         return check if (validators := self._loaded_validators(setup)) else None

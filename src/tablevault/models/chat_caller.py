@@ -113,19 +113,18 @@ class _OverflowCheck:
             if is_short:
                 raise _overflow_error(text, usage, None, "Shorten it, or give the server a larger context.")
             return
-        most = most_tokens(text) + _TEMPLATE_TOKENS
+        most, total = most_tokens(text) + _TEMPLATE_TOKENS, usage.input + usage.output
         if most + usage.output <= (self._context or _CONTEXT_STEP):
             return
-        if self._context is None or usage.input + usage.output > self._context:  # it may have been raised
+        if self._context is None or total > self._context:  # it may have been raised
             self._context = await asyncio.to_thread(self._read_context)
         context = self._context
         if is_short or (context and usage.input >= context):
             raise _overflow_error(text, usage, context)
-        if context and usage.input + usage.output > context:
-            raise refusals.RowError(
-                f"the prompt and the answer took {usage.input + usage.output:,} tokens, and the context "
-                f"holds {context:,}, so the start of the prompt was dropped on the way. {_OLLAMA_REMEDY}"
-            )
+        if context and total > context:
+            why = f"the prompt and the answer took {total:,} tokens, and the context holds {context:,}"
+            effect = "so the start of the prompt was dropped on the way"
+            raise refusals.RowError(f"{why}, {effect}. {_OLLAMA_REMEDY}")
         has_turns = any(message["role"] == "assistant" for message in messages)
         is_doubtful = is_round or has_turns or 2 * usage.input < likely_tokens(text)
         if is_doubtful and most > (context or 0):
@@ -156,9 +155,7 @@ class _OverflowCheck:
         return True
 
 
-def _overflow_error(
-    text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY
-) -> refusals.RowError:
+def _overflow_error(text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY) -> CallError:
     size = f"of {context:,} tokens" if context else f"of about {usage.input:,} tokens"
     return refusals.RowError(
         f"the prompt does not fit the model's context {size}: the server dropped part of it, and read "

@@ -14,6 +14,7 @@ from tablevault.builders.spec import Setup
 from tablevault.errors import ArgumentError, counted
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
+from tablevault.models.fields import SETTINGS_HINT
 from tablevault.models.sender import with_retries
 from tablevault.models.spec import ModelSpec
 from tablevault.values.text import shorten
@@ -23,11 +24,8 @@ _OUTPUT_LIMIT = 1000
 """Enough for some reasoning, and it bounds the bill."""
 _MOST_TRIES = 3
 _TIMEOUT = 120
-_PERSON = {
-    "type": "object",
-    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
-    "required": ["name", "age"],
-}
+_NAME_AND_AGE = {"name": {"type": "string"}, "age": {"type": "integer"}}
+_PERSON = {"type": "object", "properties": _NAME_AND_AGE, "required": ["name", "age"]}
 _QUESTIONS: dict[str, dict[str, Any]] = {
     "key": {"prompt": "Say hello, in one word."},
     "labels": {"prompt": "Which kind of thing is a fox?", "choices": ["animal", "plant", "mineral"]},
@@ -82,10 +80,8 @@ def _chat(fields: Mapping[str, Any]) -> dict[str, ModelSpec]:
     parameters = dict(plain.parameters)
     if plain.protocol.output_limit(parameters) == plain.protocol.output_limit({}):
         parameters[plain.protocol.limit_name] = _OUTPUT_LIMIT
-    return {
-        name: _spec(LLMBuilder, {**fields, **question, "parameters": parameters})
-        for name, question in _QUESTIONS.items()
-    }
+    limited = {**fields, "parameters": parameters}
+    return {name: _spec(LLMBuilder, limited | question) for name, question in _QUESTIONS.items()}
 
 
 def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
@@ -94,10 +90,8 @@ def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
     except ValidationError as error:
         problem = error.errors()[0]
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
-            raise ArgumentError(
-                f'{kind.__name__} has no field "{problem["loc"][0]}". '
-                "Settings of the model, such as temperature, go in parameters={...}."
-            ) from None
+            unknown = problem["loc"][0]
+            raise ArgumentError(f'{kind.__name__} has no field "{unknown}". {SETTINGS_HINT}') from None
         place = "".join(f"{name}: " for name in problem["loc"][:2])
         raise ArgumentError(f"{place}{problem.get('ctx', {}).get('error') or problem['msg']}") from None
 
@@ -149,6 +143,5 @@ def _price(reports: list[Report], spec: ModelSpec) -> tuple[bool, str]:
     if any(each.unpriced for each in reports):
         return False, f"max_cost will not work: {why or 'these calls had no known cost'}"
     cost = f"this check cost ${sum(each.cost or 0.0 for each in reports):.6f}"
-    if why:  # as with an Azure deployment, whose model only the reply names
-        return True, f"{cost}; but before a call, for plan and max_cost, {why}"
-    return True, cost
+    # A price may be known only afterwards, as with an Azure deployment, whose model only the reply names.
+    return True, f"{cost}; but before a call, for plan and max_cost, {why}" if why else cost

@@ -58,9 +58,8 @@ class Connections:
             connector = aiohttp.TCPConnector(**options)
         timeout = aiohttp.ClientTimeout(sock_connect=connect_seconds(self._timeout))
         loop = asyncio.get_running_loop()
-        session = self._sessions[loop] = aiohttp.ClientSession(
-            connector=connector, proxy=proxy, timeout=timeout
-        )
+        session = aiohttp.ClientSession(connector=connector, proxy=proxy, timeout=timeout)
+        self._sessions[loop] = session
 
         async def close_when_cancelled() -> None:
             async with session:

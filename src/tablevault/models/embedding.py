@@ -19,24 +19,20 @@ from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.provider import text_of
 from tablevault.models.refusals import Refusal, RowRefusal, record_error_group
 from tablevault.models.sender import Sender, with_retries
-from tablevault.models.services import SERVICES
+from tablevault.models.services import WITH_EMBEDDINGS
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
+_HARMLESS_TEXT = "test"
 _LOCAL_FIELDS = ("weights", "pooling", "max_tokens")
 _SERVER_FIELDS = tuple(name for name in ModelFields.__annotations__ if name not in ("model", "timeout"))
 
 Vectors = list[NDArray[np.float32] | CallError]
 
-_HARMLESS_TEXT = "test"
-
 
 class EmbeddingBuilder(ModelSpec):
     """Makes a column of vectors with an embedding model."""
 
-    providers: ClassVar[tuple[str, ...]] = (
-        *(name for name, service in SERVICES.items() if service.has_embeddings),
-        "local",
-    )
+    providers: ClassVar[tuple[str, ...]] = (*WITH_EMBEDDINGS, "local")
     reserved_parameters: ClassVar[tuple[str, ...]] = ("input",)
     input_fields: ClassVar[tuple[str, ...]] = ("text",)
     text_fields: ClassVar[tuple[str, ...]] = ("text",)

@@ -150,9 +150,7 @@ class Endpoint:
         url, headers = URL(str(request.url), encoded=True).with_user(None), dict(request.headers)
         # A cloud's token expires, and Bedrock and Vertex take another form of the request.
         if self._key is not None and self.address.provider not in ("bedrock", "vertex"):
-            headers = {
-                name: each for name, each in headers.items() if not name.startswith(_HEADERS_OF_THE_SDK)
-            }
+            headers = {name: headers[name] for name in headers if not name.startswith(_HEADERS_OF_THE_SDK)}
             self._routes[path] = url, headers
         return (url, headers), request.content
 
@@ -283,11 +281,9 @@ class Endpoint:
             return importlib.import_module(_SIGN_IN_PACKAGES[provider])
         except ImportError:
             other = f" Or set a key in {address.key_variable}." if provider == "azure" else ""
-            raise CallError(
-                f'signing in to {address.service.title} needs the extra "{provider}": run '
-                f'pip install ".[{provider}]" in a clone of TableVault.{other}',
-                "fail_run",
-            ) from None
+            why = f'signing in to {address.service.title} needs the extra "{provider}"'
+            advice = f'run pip install ".[{provider}]" in a clone of TableVault.{other}'
+            raise CallError(f"{why}: {advice}", "fail_run") from None
 
 
 def _error_body(data: bytes, address: Address) -> Any:

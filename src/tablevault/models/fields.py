@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+SETTINGS_HINT = "Settings of the model, such as temperature, go in parameters={...}."
 _RUNS_CODE = re.compile(r"'type': 'function-|'post_init': ['T]")
 """In the description of a type that has validators."""
 
@@ -117,16 +118,12 @@ def as_builder_fields(
 def check_fields(function: str, known: Collection[str], fields: Mapping[str, Any]) -> None:
     parameters = fields.get("parameters")
     if "api_key" in fields or (isinstance(parameters, dict) and "api_key" in parameters):
-        raise ArgumentError(
-            f"{function}() takes no key, as its fields are stored in the vault. Put the key in an "
-            "environment variable, and give that variable's name as api_key_env."
-        )
+        advice = "Put the key in an environment variable, and give that variable's name as api_key_env."
+        raise ArgumentError(f"{function}() takes no key, as its fields are stored in the vault. {advice}")
     for name in fields:
         if name not in known:
-            raise ArgumentError(
-                f'{function}() has no field "{name}".{suggest(name, sorted(known))} '
-                "Settings of the model, such as temperature, go in parameters={...}."
-            )
+            hints = f"{suggest(name, sorted(known))} {SETTINGS_HINT}"
+            raise ArgumentError(f'{function}() has no field "{name}".{hints}')
 
 
 def _schema(kind: Any) -> Any:

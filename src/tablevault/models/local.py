@@ -27,12 +27,10 @@ _TOKENIZER = "tokenizer.json"
 _SETTINGS = ("1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json")
 _DEFAULT_MAX_TOKENS = 512
 _POOLINGS: dict[str, Pooling] = {
-    "cls": "cls",
-    "cls_token": "cls",
+    **dict.fromkeys(("cls", "cls_token"), "cls"),
     "lasttoken": "last",
-    "mean": "mean",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean",  # the same vector, once it has unit length
+    # mean_sqrt_len_tokens gives the same vector as the mean, once it has unit length.
+    **dict.fromkeys(("mean", "mean_tokens", "mean_sqrt_len_tokens"), "mean"),
 }
 _KNOWN_TO_USE_MEAN = ("Xenova/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L12-v2")
 """Conversions that leave out their original's pooling file."""
@@ -76,8 +74,7 @@ class ModelLocation(Record, frozen=True):
 
     def fetch(self) -> tuple[Path, Path]:
         """The model's folder and its weights, downloaded if need be."""
-        folder = self.folder
-        if folder is None:
+        if (folder := self.folder) is None:
             return self._download()
         weights = self._weights_in(folder)
         if weights is None or not (folder / _TOKENIZER).is_file():
@@ -108,10 +105,8 @@ class ModelLocation(Record, frozen=True):
                             raise
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            raise CallError(
-                f'the download of {file} of "{self.name}" from Hugging Face failed: {cause} {_FOLDER_HINT}',
-                "fail_run",
-            ) from None
+            why = f'the download of {file} of "{self.name}" from Hugging Face failed: {cause}'
+            raise CallError(f"{why} {_FOLDER_HINT}", "fail_run") from None
         path = Path(paths[-1])
         return path.parents[weights.count("/")], path
 
@@ -143,11 +138,9 @@ def require(package: str, extra: str = "local") -> Any:
         return importlib.import_module(package)
     except ImportError:
         hint = _FOLDER_HINT if extra == "local" else ""
-        raise CallError(
-            f'local models need the "{extra}" extra, and {package} is not installed. In a clone of '
-            f'TableVault, run: pip install ".[{extra}]". {hint}'.strip(),
-            "fail_run",
-        ) from None
+        why = f'local models need the "{extra}" extra, and {package} is not installed.'
+        advice = f'In a clone of TableVault, run: pip install ".[{extra}]". {hint}'.strip()
+        raise CallError(f"{why} {advice}", "fail_run") from None
 
 
 class Encoder:
@@ -179,13 +172,12 @@ class Encoder:
         pooling, sentence, words = (read_json(folder / name) for name in _SETTINGS)
         limits = (self._max_tokens, sentence.get("max_seq_length"), words.get("model_max_length"))
         # A tokenizer with no limit of its own gives a huge number.
-        limit = next((each for each in limits if each and each < 2**20), _DEFAULT_MAX_TOKENS)
+        limit = self._limit = next((each for each in limits if each and each < 2**20), _DEFAULT_MAX_TOKENS)
         truncation = {"direction": "Right", "max_length": limit, "strategy": "LongestFirst", "stride": 0}
         definition = {**read_json(folder / _TOKENIZER), "padding": None}
         definition["truncation"] = truncation if self._max_tokens else None
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        self._limit = limit
         options = runtime.SessionOptions()
         options.log_severity_level = 3
         # Spinning threads starve each other on a machine that is shared.
@@ -240,12 +232,8 @@ class Encoder:
         """Each window runs alone: padding, and the scales of quantized weights, would make a vector depend
         on the other texts of its batch.
         """
-        known = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-            "position_ids": np.arange(ids.size, dtype=np.int64)[None],
-        }
+        known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        known["position_ids"] = np.arange(ids.size, dtype=np.int64)[None]
         try:
             output = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
         except Exception as error:

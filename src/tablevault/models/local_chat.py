@@ -29,6 +29,7 @@ LOCAL_CONTEXT = 8192
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _EVERY_FEW_SECONDS = {"disable": False, "delay": 1, "mininterval": 3, "ncols": 0, "leave": False}
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+_unsharded = partial(_SHARD.sub, ".gguf")
 
 
 def chat_checksums(location: ModelLocation) -> list[str] | None:
@@ -41,10 +42,6 @@ def chat_checksums(location: ModelLocation) -> list[str] | None:
         patterns = ("*.gguf", "*.safetensors", "config.json", *_TOKENIZER)
         files = [each for pattern in patterns for each in path.glob(pattern)]
     return [checksum(each) for each in sorted(files)]
-
-
-def _unsharded(name: str) -> str:
-    return _SHARD.sub(".gguf", name)
 
 
 def _weights_among(names: list[str], wanted: str = "") -> list[str]:
@@ -138,10 +135,7 @@ class LocalChat:
         self._location = ModelLocation(spec.model_name, None, setup.working_directory)
         self._lock = threading.Lock()
         self._model: Any = None
-        setup.cleanup.callback(self._close)
-
-    def _close(self) -> None:
-        self._model = None
+        setup.cleanup.callback(setattr, self, "_model", None)  # which frees its memory
 
     def ask(self, codec: ChatCodec, **arguments: Any) -> Any:
         question = codec.question(arguments)
@@ -178,10 +172,9 @@ class LocalChat:
         self._model.handle_chat_completions(request | stream, should_end)
         if error := chunks[-1].get("error"):
             if error["type"] == "exceed_context_size_error":
-                raise RowError(
-                    f"the prompt has {error['n_prompt_tokens']:,} tokens, and the context holds "
-                    f"{error['n_ctx']:,}. Shorten it, or raise n_ctx in parameters if the model takes more."
-                )
+                given, held = error["n_prompt_tokens"], error["n_ctx"]
+                advice = "Shorten it, or raise n_ctx in parameters if the model takes more."
+                raise RowError(f"the prompt has {given:,} tokens, and the context holds {held:,}. {advice}")
             raise CallError(error["message"], "fail_run" if error["code"] == 400 else "retry")
         if "usage" not in chunks[-1]:
             wait(0)  # raises if the run is halting

@@ -9,19 +9,9 @@ from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.prompt_files import PDF, PromptFile
-from tablevault.models.provider import (
-    CLOCK_SKEW,
-    Answer,
-    BatchState,
-    Content,
-    Json,
-    PendingBatch,
-    Provider,
-    ToolUse,
-    text_of,
-)
+from tablevault.models.provider import Answer, Content, Json, PendingBatch, Provider, ToolUse, text_of
 from tablevault.models.refusals import Refusal
-from tablevault.models.services import Service
+from tablevault.models.services import KNOW_ONLY_MAX_TOKENS, TAKE_PDF_AS_IMAGE
 from tablevault.values.text import shorten
 
 _COMPLETE = ("stop", "eos", "eos_token")  # the last two from compatible servers
@@ -47,12 +37,12 @@ class OpenAIProtocol(Provider):
     path = "/chat/completions"
     batches_path = "/batches"
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: str) -> None:
         self._service = service
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
         settings = {"model": model, **parameters}
-        if self._service.knows_only_max_tokens and self.limit_name in settings:
+        if self._service in KNOW_ONLY_MAX_TOKENS and self.limit_name in settings:
             settings["max_tokens"] = settings.pop(self.limit_name)
         if schema is not None:
             settings["response_format"] = {"type": "json_schema", "json_schema": _named_schema(schema)}
@@ -67,7 +57,7 @@ class OpenAIProtocol(Provider):
         return "max_tokens" if is_old else self.limit_name
 
     def media_part(self, file: PromptFile) -> Json:
-        if file.media_type == PDF and not self._service.takes_pdf_as_image:
+        if file.media_type == PDF and self._service not in TAKE_PDF_AS_IMAGE:
             return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url()}}
         return {"type": "image_url", "image_url": {"url": file.data_url()}}
 
@@ -128,35 +118,28 @@ class OpenAIProtocol(Provider):
         return provider.id_of(endpoint.parse(reply.content)["id"])
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
-        body = {
-            "input_file_id": file,
-            "endpoint": f"/v1{self.path}",
-            "completion_window": "24h",
-            "output_expires_after": _RESULTS_EXPIRE,
-        }
+        body: Json = {"input_file_id": file, "endpoint": f"/v1{self.path}", "completion_window": "24h"}
+        body["output_expires_after"] = _RESULTS_EXPIRE
         return provider.id_of(endpoint.post(self.batches_path, body)["id"])
 
     def find_batch(self, endpoint: Endpoint, note: PendingBatch, others: Collection[str]) -> str | None:
         for batch in self.list_batches(endpoint, "after"):
             if batch["input_file_id"] == note.file:
                 return provider.id_of(batch["id"])
-            if batch["created_at"] < note.time - CLOCK_SKEW:
+            if batch["created_at"] < note.time - provider.CLOCK_SKEW:
                 break
         return None
 
-    def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState:
+    def batch_state(self, endpoint: Endpoint, batch: str) -> provider.BatchState:
         found = endpoint.get(f"{self.batches_path}/{batch}")
-        status = found["status"]
+        status, errors = found["status"], (found.get("errors") or {}).get("data") or [{}]
+        is_over = status in ("completed", "failed", "expired", "cancelled")
+        was_cancelled = status in ("cancelling", "cancelled")
         files = tuple(filter(None, (found.get("output_file_id"), found.get("error_file_id"))))
-        errors = (found.get("errors") or {}).get("data") or [{}]
-        return BatchState(
-            is_over=status in ("completed", "failed", "expired", "cancelled"),
-            was_cancelled=status in ("cancelling", "cancelled"),
-            results=tuple(f"/files/{file}/content" for file in files),
-            files=files,
-            failure=endpoint.refusal(400, errors[0]) if status == "failed" else None,
-            was_too_large=errors[0].get("code") == "token_limit_exceeded",
-        )
+        results = tuple(f"/files/{file}/content" for file in files)
+        failure = endpoint.refusal(400, errors[0]) if status == "failed" else None
+        was_too_large = errors[0].get("code") == "token_limit_exceeded"
+        return provider.BatchState(is_over, was_cancelled, results, failure, was_too_large, files)
 
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         if response := line.get("response"):
@@ -200,14 +183,9 @@ def _read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage |
     if reasoning > made:
         made += reasoning
     details = counts.get(f"{input_name}_details")
-    usage = Usage(
-        given,
-        made,
-        token_count(details, "cached_tokens") or token_count(counts, "prompt_cache_hit_tokens") or 0,
-        token_count(details, "cache_write_tokens") or 0,
-        tier=text_of(reply.get("service_tier")),
-        reported_cost=reported_cost(counts),
-    )
+    read = token_count(details, "cached_tokens") or token_count(counts, "prompt_cache_hit_tokens") or 0
+    written, tier = token_count(details, "cache_write_tokens") or 0, text_of(reply.get("service_tier"))
+    usage = Usage(given, made, read, written, tier=tier, reported_cost=reported_cost(counts))
     return usage, bool(reasoning) or made > shown
 
 

@@ -7,10 +7,10 @@ from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from tablevault.builders.context import report_usage
-from tablevault.models.services import SERVICES
+from tablevault.models.services import REPORT_COST, SERVICES
 from tablevault.values.records import Record
 
 BATCH_SHARE = 0.5
@@ -20,10 +20,8 @@ _TICKS_PER_USD = 10**10
 _SHORT_PROMPT = 2**14
 
 
-class Price(BaseModel):
+class Price(BaseModel, extra="forbid", frozen=True):
     """USD per million tokens."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
     input: float = Field(ge=0, allow_inf_nan=False)
     output: float = Field(0, ge=0, allow_inf_nan=False)
@@ -85,7 +83,7 @@ class Pricing(Record, frozen=True, dict=True):
         if self.price:
             return (usage.input * self.price.input + usage.output * self.price.output) / 1e6
         # A gateway may say 0 for a model whose price it does not know.
-        if usage.reported_cost or (usage.reported_cost == 0 and SERVICES[self.provider].reports_cost):
+        if usage.reported_cost or (usage.reported_cost == 0 and self.provider in REPORT_COST):
             return usage.reported_cost
         # Bedrock's price depends on the region, which only the name that was asked for has.
         names = (self.model, answered) if self.provider == "bedrock" else (answered, self.model)
@@ -171,15 +169,11 @@ class Pricing(Record, frozen=True, dict=True):
             "web_searches": usage.web_searches,
             "storage_searches": usage.file_searches,
         }
-        counts = genai_prices.Usage(
-            input_tokens=usage.input,
-            output_tokens=usage.output,
-            **{name: count for name, count in others.items() if count},
-        )
+        used = {name: count for name, count in others.items() if count}
+        counts = genai_prices.Usage(input_tokens=usage.input, output_tokens=usage.output, **used)
         try:
-            found = genai_prices.calc_price(
-                counts, model, provider_id=self._price_list, price_context=context or None
-            )
+            listed = self._price_list
+            found = genai_prices.calc_price(counts, model, provider_id=listed, price_context=context or None)
         except (LookupError, ValueError):
             return None
         return found.total_price
@@ -201,13 +195,8 @@ def _flat_rates(
     None if there is a fee, or if the rates change for prompts of up to `most` tokens.
     """
     quarter = most // 4
-    probes = (
-        Usage(1, 0),
-        Usage(0, 1),
-        Usage(1, 0, 1),
-        Usage(1, 0, 0, 1),
-        Usage(most, most, quarter, quarter),
-    )
+    single_tokens = (Usage(1, 0), Usage(0, 1), Usage(1, 0, 1), Usage(1, 0, 0, 1))
+    probes = (*single_tokens, Usage(most, most, quarter, quarter))
     costs = [cost for usage in probes if (cost := pricing.looked_up(usage, model, dict(context))) is not None]
     if len(costs) < len(probes):
         return None

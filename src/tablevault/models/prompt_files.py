@@ -55,13 +55,8 @@ class PromptFile:
 
     def summary(self) -> dict[str, Any]:
         """What a call's record stores in place of the file's content."""
-        return {
-            "type": "file",
-            "name": self.name,
-            "media_type": self.media_type,
-            "size": len(self.data),
-            "sha256": hashlib.sha256(self.data).hexdigest(),
-        }
+        described = {"type": "file", "name": self.name, "media_type": self.media_type}
+        return {**described, "size": len(self.data), "sha256": hashlib.sha256(self.data).hexdigest()}
 
     def likely_tokens(self) -> int:
         if self.media_type == PDF:  # a compressed PDF hides its pages
@@ -98,15 +93,11 @@ def _files(files: Any) -> list[tuple[Path, bytes | None]]:
     if isinstance(files, Iterable) and not isinstance(files, str | dict):
         cells: Any = files
         if hasattr(cells, "columns"):  # whole rows, whose other cells are no files
-            cells = [
-                each for each in cells.to_numpy().ravel() if isinstance(each, bytes) or _is_artifact(each)
-            ]
+            cells = [one for one in cells.to_numpy().ravel() if isinstance(one, bytes) or _is_artifact(one)]
         return [file for each in cells for file in _files(each)]
     if not _is_artifact(files):
-        raise ArgumentError(
-            f"{shorten(files)} is not an artifact; refer to a column of bytes or of artifacts, such as "
-            "<<docs.artifact_name[self.key]>>"
-        )
+        advice = "refer to a column of bytes or of artifacts, such as <<docs.artifact_name[self.key]>>"
+        raise ArgumentError(f"{shorten(files)} is not an artifact; {advice}")
     return [(Path(files), None)]
 
 
@@ -149,7 +140,5 @@ def _text_of(data: bytes, suffix: str, name: str) -> str | None:
 
 def _check_size(names: str, size: int, most_bytes: int) -> None:
     if size > most_bytes:
-        raise ArgumentError(
-            f"{names} would exceed the {most_bytes // 10**6} MB that one request may hold; "
-            "send the extracted text, or split the file"
-        )
+        why = f"{names} would exceed the {most_bytes // 10**6} MB that one request may hold"
+        raise ArgumentError(f"{why}; send the extracted text, or split the file")

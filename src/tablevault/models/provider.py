@@ -22,14 +22,8 @@ Content = str | list[Json]
 CLOCK_SKEW = 900.0
 """Seconds by which this machine's clock may differ from the provider's."""
 
-_LEADING = [
-    re.compile(rf"\s*{start}(.*?)(?:{end}\s*|\Z)", re.DOTALL)
-    for start, end in (
-        ("<think>", "</think>"),
-        ("<thought>", "</thought>"),
-        (r"\[THINK\]", r"\[/THINK\]"),
-    )
-]
+_TAGS = (("<think>", "</think>"), ("<thought>", "</thought>"), (r"\[THINK\]", r"\[/THINK\]"))
+_LEADING = [re.compile(rf"\s*{start}(.*?)(?:{end}\s*|\Z)", re.DOTALL) for start, end in _TAGS]
 # gpt-oss writes each message in a channel. Some servers drop the special tokens, and leave only the names.
 _CHANNEL = re.compile(
     r"(?:<\|start\|>\w*)?<\|channel\|>(\w+).*?<\|message\|>(.*?)(?=<\|(?:end|return|call|start|channel)\|>|\Z)",

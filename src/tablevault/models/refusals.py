@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
@@ -20,56 +21,31 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # Servers agree on few codes, so each of these is looked for in an error's codes and in its message.
 _NO_MONEY_CODE = _any_of("insufficient_quota", "billing", "spend_limit", "credit_balance", "budget_exceeded")
 _NO_MONEY = _any_of(
-    "credit balance",
-    r"usage limits?\b",
-    "spend(ing)? limit",
-    "budget has been exceeded",
-    "exceeded ?budget",
-    "key limit exceeded",
+    r"credit balance|usage limits?\b|spend(ing)? limit|key limit exceeded",
+    "budget has been exceeded|exceeded ?budget",
 )
 _NO_MODEL = _any_of(
     r"\bmodel\b.{0,200}(not found|(does )?not exist)",
-    "(unknown|invalid) model",
-    "not a valid model",
-    "model identifier is invalid",
-    "model_decommissioned",
+    "(unknown|invalid) model|not a valid model|model identifier is invalid|model_decommissioned",
 )
 _BAD_KEY = _any_of("api.key.(not.valid|invalid|expired)", r"(invalid|incorrect|\bvalid).api.key")
 _BAD_PARAMETER = _any_of(
-    "(unknown|unsupported|unrecognized).(parameter|field|request argument)",
-    "unsupported_value",
-    "unknown name",
-    "extra inputs are not permitted",
-    "extra_forbidden",
-    r"property \S+ is unsupported",
+    "(unknown|unsupported|unrecognized).(parameter|field|request argument)|unknown name",
+    r"unsupported_value|property \S+ is unsupported|extra inputs are not permitted|extra_forbidden",
 )
 _BAD_FORMAT = _any_of(
-    "response.format",
-    "json_schema",
-    "response_schema",
-    r"output_config(\.format|: extra)",
-    r"text\.format",
-    "structured.output",
-    "output format",
-    "schema is too (complex|large)",
-    "grammar is too large",
+    r"response.format|json_schema|response_schema|output_config(\.format|: extra)|text\.format",
+    "structured.output|output format|schema is too (complex|large)|grammar is too large",
 )
 _BAD_JSON = _any_of("json_validate_failed", "failed to (generate|validate) json")
 _FLAGGED = _any_of("flagged", "moderation", "content.(filter|policy|management)", "invalid_prompt")
 _TOO_LONG = _any_of(
-    "context.(length|size|window)",
-    "too long",
-    "request.too.large",
-    "too many (input )?tokens",
-    "maximum number of tokens",
+    "context.(length|size|window)|too (long|many (input )?tokens)|request.too.large|maximum number of tokens"
 )
 _BAD_FILE = _any_of(
-    "invalid.(image|pdf|file)",
-    "could not process (image|pdf)",
-    "image_parse_error",
+    "invalid.(image|pdf|file)|could not process (image|pdf)|image_parse_error",
     r"\b(image|pdf|document)s?\b.{0,40}\b(exceeds?|too large|not valid|corrupt|password)",
-    r"maximum of \d+ (pdf pages|images)",
-    "too (many (images|pages)|much media)",
+    r"maximum of \d+ (pdf pages|images)|too (many (images|pages)|much media)",
     # Anthropic names the part that it cannot read.
     r"content\.\d+\.(image|pdf|document)\.source(?!\S*: extra inputs)",
 )
@@ -77,17 +53,13 @@ _BAD_CACHE_MARKER = _any_of("cache_control", "prompt_cache_(breakpoint|options)"
 _ONLY_RESPONSES = _any_of("(supported in|use the) v1/responses", "not a chat model")
 _STATUSES = {
     "invalid_request_error": 400,
-    "invalid_prompt": 400,
-    "invalid_image": 400,
-    "validationException": 400,
+    **dict.fromkeys(("invalid_prompt", "invalid_image", "validationException"), 400),
     "authentication_error": 401,
     "billing_error": 402,
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "throttlingException": 429,
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded", "throttlingException"), 429),
     "overloaded_error": 529,
 }
 _LONGEST_MESSAGE = 600
@@ -219,11 +191,8 @@ def _classify(
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that a reply's headers ask for."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        try:
-            seconds = float(headers.get(name, "")) * unit
-        except ValueError:
-            continue
-        if math.isfinite(seconds):
-            return max(seconds, 0.0)
+        with suppress(ValueError):
+            if math.isfinite(seconds := float(headers.get(name, "")) * unit):
+                return max(seconds, 0.0)
     date = parsedate_tz(headers.get("retry-after", ""))
     return None if date is None else max(mktime_tz(date) - time.time(), 0.0)

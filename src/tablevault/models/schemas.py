@@ -50,11 +50,9 @@ def parts(schema: Any) -> Iterator[Schema]:
     """The schema and every schema within it."""
     if not isinstance(schema, dict):
         return
-    inner = [
-        *(each for name in _NAMED for each in schema.get(name, {}).values()),
-        *(each for name in _LISTED for each in schema.get(name, ())),
-        *(schema.get(name) for name in _SINGLE),
-    ]
+    inner = [each for name in _NAMED for each in schema.get(name, {}).values()]
+    inner += [each for name in _LISTED for each in schema.get(name, ())]
+    inner += [schema.get(name) for name in _SINGLE]
     yield schema
     for each in inner:
         yield from parts(each)
@@ -113,11 +111,9 @@ def _check_references(schema: Schema) -> None:
             if reference in path:
                 raise ValueError(f'$ref "{reference}" leads back to itself, so no answer can be checked')
             follow(found, path | {reference})
-        for each in (
-            *(each for name in ("anyOf", "oneOf", "allOf") for each in part.get(name, ())),
-            *(part.get(name) for name in ("not", "if", "then", "else")),
-            *part.get("dependentSchemas", {}).values(),
-        ):
+        listed = [each for name in ("anyOf", "oneOf", "allOf") for each in part.get(name, ())]
+        single = [part.get(name) for name in ("not", "if", "then", "else")]
+        for each in (*listed, *single, *part.get("dependentSchemas", {}).values()):
             follow(each, path)
         sound.add(id(part))
 

@@ -120,12 +120,9 @@ class RateLimiter:
         """Take a request's turn and give 0, or else give the seconds until there is one."""
         with self._lock:
             now = time.monotonic()
-            due = max(
-                self.blocked_until,
-                self._next_request if spec.requests_per_minute else 0.0,
-                self._next_tokens if spec.tokens_per_minute else 0.0,
-            )
-            if due > now:
+            request_due = self._next_request if spec.requests_per_minute else 0.0
+            tokens_due = self._next_tokens if spec.tokens_per_minute else 0.0
+            if (due := max(self.blocked_until, request_due, tokens_due)) > now:
                 return due - now
             if spec.requests_per_minute:
                 self._next_request = now + 60 / spec.requests_per_minute

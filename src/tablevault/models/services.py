@@ -5,6 +5,7 @@ This module is light, so that the command line's help can import it.
 
 import os
 import re
+from functools import partial
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -24,119 +25,52 @@ class Service(Record, frozen=True):
     key_variable: str | None
     price_list: str | None
     """Its id in genai-prices. None where calls are free."""
-    sdk: Literal["openai", "anthropic"] = "openai"
     url_variable: str | None = None
-    structure: Structure = "native"
-    has_json_mode: bool = False
-    """It can be told to write JSON, though not which."""
-    has_embeddings: bool = False
-    has_batches: bool = False
-    knows_only_max_tokens: bool = False
-    """It refuses or ignores `max_completion_tokens`."""
-    limit_omits_reasoning: bool = False
-    reports_cost: bool = False
-    takes_pdf_as_image: bool = False
-    """It refuses a `file` part, and reads a PDF in an `image_url`."""
+    sdk: Literal["openai", "anthropic"] = "openai"
 
 
+_with_anthropic_sdk = partial(Service, sdk="anthropic")
 SERVICES = {
-    "openai": Service(
-        "OpenAI",
-        "https://api.openai.com/v1",
-        "OPENAI_API_KEY",
-        "openai",
-        url_variable="OPENAI_BASE_URL",
-        has_embeddings=True,
-        has_batches=True,
-    ),
-    "anthropic": Service(
-        "Anthropic",
-        "https://api.anthropic.com",
-        "ANTHROPIC_API_KEY",
-        "anthropic",
-        sdk="anthropic",
-        url_variable="ANTHROPIC_BASE_URL",
-        has_batches=True,
+    "openai": Service("OpenAI", "https://api.openai.com/v1", "OPENAI_API_KEY", "openai", "OPENAI_BASE_URL"),
+    "anthropic": _with_anthropic_sdk(
+        "Anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "anthropic", "ANTHROPIC_BASE_URL"
     ),
     "gemini": Service(
-        "Gemini",
-        "https://generativelanguage.googleapis.com/v1beta/openai",
-        "GEMINI_API_KEY",
-        "google",
-        has_embeddings=True,
-        takes_pdf_as_image=True,
+        "Gemini", "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY", "google"
     ),
-    "azure": Service(
-        "Azure OpenAI",
-        "",
-        "AZURE_OPENAI_API_KEY",
-        "azure",
-        url_variable="AZURE_OPENAI_ENDPOINT",
-        has_embeddings=True,
-        has_batches=True,
-    ),
-    "openrouter": Service(
-        "OpenRouter",
-        "https://openrouter.ai/api/v1",
-        "OPENROUTER_API_KEY",
-        "openrouter",
-        structure="both",  # it drops a schema that the model behind it cannot take
-        has_embeddings=True,
-        reports_cost=True,
-    ),
+    "azure": Service("Azure OpenAI", "", "AZURE_OPENAI_API_KEY", "azure", "AZURE_OPENAI_ENDPOINT"),
+    "openrouter": Service("OpenRouter", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", "openrouter"),
     "groq": Service("Groq", "https://api.groq.com/openai/v1", "GROQ_API_KEY", "groq"),
-    "mistral": Service(
-        "Mistral",
-        "https://api.mistral.ai/v1",
-        "MISTRAL_API_KEY",
-        "mistral",
-        has_embeddings=True,
-        knows_only_max_tokens=True,
+    "mistral": Service("Mistral", "https://api.mistral.ai/v1", "MISTRAL_API_KEY", "mistral"),
+    "deepseek": Service("DeepSeek", "https://api.deepseek.com/v1", "DEEPSEEK_API_KEY", "deepseek"),
+    "together": Service("Together", "https://api.together.xyz/v1", "TOGETHER_API_KEY", "together"),
+    "xai": Service("xAI", "https://api.x.ai/v1", "XAI_API_KEY", "x-ai"),
+    "ollama": Service("Ollama", "http://127.0.0.1:11434/v1", None, None, "OLLAMA_HOST"),
+    "bedrock": _with_anthropic_sdk(
+        "Amazon Bedrock", "", "AWS_BEARER_TOKEN_BEDROCK", "aws", "ANTHROPIC_BEDROCK_BASE_URL"
     ),
-    "deepseek": Service(
-        "DeepSeek",
-        "https://api.deepseek.com/v1",
-        "DEEPSEEK_API_KEY",
-        "deepseek",
-        structure="prompt",
-        has_json_mode=True,
-        knows_only_max_tokens=True,
-    ),
-    "together": Service(
-        "Together",
-        "https://api.together.xyz/v1",
-        "TOGETHER_API_KEY",
-        "together",
-        structure="both",
-        has_embeddings=True,
-        knows_only_max_tokens=True,
-    ),
-    "xai": Service(
-        "xAI", "https://api.x.ai/v1", "XAI_API_KEY", "x-ai", limit_omits_reasoning=True, reports_cost=True
-    ),
-    "ollama": Service(
-        "Ollama",
-        "http://127.0.0.1:11434/v1",
-        None,
-        None,
-        url_variable="OLLAMA_HOST",
-        structure="both",  # a schema only constrains its sampling, and the model never sees it
-        has_embeddings=True,
-        knows_only_max_tokens=True,
-    ),
-    "bedrock": Service(
-        "Amazon Bedrock",
-        "",
-        "AWS_BEARER_TOKEN_BEDROCK",
-        "aws",
-        sdk="anthropic",
-        url_variable="ANTHROPIC_BEDROCK_BASE_URL",
-    ),
-    "vertex": Service(
-        "Vertex AI", "", None, "google", sdk="anthropic", url_variable="ANTHROPIC_VERTEX_BASE_URL"
-    ),
-    "local": Service("this machine", "", None, None, structure="both"),
+    "vertex": _with_anthropic_sdk("Vertex AI", "", None, "google", "ANTHROPIC_VERTEX_BASE_URL"),
+    "local": Service("this machine", "", None, None),
 }
+
+STRUCTURES: dict[str, Structure] = {
+    "openrouter": "both",  # it drops a schema that the model behind it cannot take
+    "deepseek": "prompt",
+    "together": "both",
+    "ollama": "both",  # a schema only constrains its sampling, and the model never sees it
+    "local": "both",
+}
+"""For any other service it is `native`."""
+WITH_EMBEDDINGS = ("openai", "gemini", "azure", "openrouter", "mistral", "together", "ollama")
+WITH_BATCHES = ("openai", "anthropic", "azure")
+WITH_JSON_MODE = ("deepseek",)
+"""It can be told to write JSON, though not which."""
+KNOW_ONLY_MAX_TOKENS = ("mistral", "deepseek", "together", "ollama")
+"""They refuse or ignore `max_completion_tokens`."""
+LIMIT_OMITS_REASONING = ("xai",)
+REPORT_COST = ("openrouter", "xai")
+TAKE_PDF_AS_IMAGE = ("gemini",)
+"""It refuses a `file` part, and reads a PDF in an `image_url`."""
 
 
 API_VERSION = re.compile(r"api-version=([\w.-]+)")
@@ -200,9 +134,7 @@ class Address(Record, frozen=True):
         path, usual = urlsplit(self.url).path, urlsplit(self.service.url).path
         if route := _REQUEST_ROUTE.search(path):
             return f"Leave {route[0]} off the address: it is added to each request."
-        if not path.endswith(usual):
-            return f"{self.service.title}'s own address ends in {usual}."
-        return ""
+        return "" if path.endswith(usual) else f"{self.service.title}'s own address ends in {usual}."
 
     @property
     def server(self) -> str:

@@ -15,7 +15,7 @@ from tablevault.builders.spec import BuilderSpec, Count
 from tablevault.errors import FieldError
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Price, Pricing
-from tablevault.models.services import API_VERSION, SERVICES, Address, Service
+from tablevault.models.services import API_VERSION, REPORT_COST, SERVICES, Address, Service
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -59,10 +59,8 @@ def check_base_url(url: str) -> None:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("it must be an address such as http://localhost:8000/v1")
     if "@" in parts.netloc or (parts.query and not API_VERSION.fullmatch(parts.query)):
-        raise ValueError(
-            "it is stored in the vault, so it can hold no password, and no query but api-version; "
-            "use api_key_env"
-        )
+        why = "it is stored in the vault, so it can hold no password, and no query but api-version"
+        raise ValueError(f"{why}; use api_key_env")
 
 
 def check_headers(headers: Mapping[str, Any]) -> None:
@@ -114,12 +112,8 @@ class ModelSpec(BuilderSpec):
     json_fields: ClassVar[tuple[str, ...]] = ("parameters",)
     reserved_parameters: ClassVar[tuple[str, ...]] = ()
     neutral_fields: ClassVar[tuple[str, ...]] = (
-        "api_key_env",
-        "headers_env",
-        "requests_per_minute",
-        "tokens_per_minute",
-        "price",
-        "timeout",
+        *("api_key_env", "headers_env"),
+        *("requests_per_minute", "tokens_per_minute", "price", "timeout"),
     )
 
     model: str
@@ -150,10 +144,8 @@ class ModelSpec(BuilderSpec):
     def _has_provider(cls, model: str) -> str:
         provider, _, name = model.partition("/")
         if provider not in cls.providers or not name.strip():
-            raise ValueError(
-                f'"{model}" must be {model_forms(cls.providers)}. {_provider_hint(provider, cls.providers)}'
-                "A compatible server is openai/NAME with base_url"
-            )
+            tip = f"{_provider_hint(provider, cls.providers)}A compatible server is openai/NAME with base_url"
+            raise ValueError(f'"{model}" must be {model_forms(cls.providers)}. {tip}')
         return model
 
     @field_validator("parameters")
@@ -208,9 +200,8 @@ class ModelSpec(BuilderSpec):
         return Endpoint(self.address, self.timeout, self.headers_env)
 
     def fingerprint(self) -> Any:
-        fields = {
-            name: each for name, each in super().fingerprint() if name not in ("base_url", "parameters")
-        }
+        apart = ("base_url", "parameters")
+        fields = {name: each for name, each in super().fingerprint() if name not in apart}
         # The address counts even when the environment sets it: another server may hold another model.
         fields |= {} if self.address.is_official else {"base_url": self.address.server}
         return _with_parameters(fields, self._deciding_parameters)
@@ -238,10 +229,8 @@ class ModelSpec(BuilderSpec):
         return self.pricing.price is not None and self.pricing.price.is_zero
 
     def unpriced(self) -> str | None:
-        needs_no_list = self.is_local or self.service.reports_cost
+        needs_no_list = self.is_local or self.provider in REPORT_COST
         if needs_no_list or self.pricing.expected(1, 0, self.parameters) is not None:
             return None
-        return (
-            f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '
-            "in USD per million tokens, with 0 for a server of your own"
-        )
+        price = "price: {input: ..., output: ...} in USD per million tokens, with 0 for a server of your own"
+        return f'the price of "{self.model}" is not known; add {price}'
