@@ -15,8 +15,6 @@ from tablevault.errors import ArgumentError, NotFoundError
 if TYPE_CHECKING:
     from tablevault.vault import TableVault
 
-DEFAULT_VAULT = "vault"
-
 Vault: TypeAlias = "TableVault"
 """The type of a command's parameter `tv`, named without importing the vault."""
 
@@ -37,7 +35,7 @@ class Session:
             raise ArgumentError("--vault needs a folder")
         from tablevault.store.layout import is_vault
 
-        return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_vault(".") else DEFAULT_VAULT)
+        return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_vault(".") else "vault")
 
     @contextmanager
     def _naming_the_option(self) -> Iterator[None]:

@@ -33,16 +33,11 @@ def _content(source: str | None) -> dict[str, Any]:
 
 @DRAFTS.command("table_name name.optional source.file version process_id as_json")
 def create_builder_file(
-    tv: Vault,
-    table_name: str,
-    name: str | None,
-    source: str | None,
-    version: str | None,
-    out: Output,
-    **given: Any,
+    tv: Vault, table_name: str, name: str | None, version: str | None, out: Output, **given: Any
 ) -> None:
     """Create or replace builders of a draft."""
-    done = tv.create_builder_file(table_name, name, version, **given, **_content(source))
+    content = _content(given.pop("source", None))
+    done = tv.create_builder_file(table_name, name, version, **given, **content)
     names = ", ".join(tv.get_builders(table_name, version=version))
     out.done(done, f"The draft of {table_name} ({tv.get_process(done).version}) has the builders {names}")
 
@@ -184,6 +179,5 @@ def promote(
     if (version is None) != all_tables:
         raise ArgumentError("give either TABLE VERSION, or --all VERSION")
     done = tv.promote(None if all_tables else table_name, version := version or table_name, **given)
-    out.done(
-        done, f"{version} is the current version of {'every table that has it' if all_tables else table_name}"
-    )
+    promoted = "every table that has it" if all_tables else table_name
+    out.done(done, f"{version} is the current version of {promoted}")

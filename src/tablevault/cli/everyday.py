@@ -26,9 +26,8 @@ def init(session: Session, folder: str | None, **given: Any) -> None:
 
 
 @EVERYDAY.command(
-    "table_name source query.ingest mode primary_key glob dtypes ocr checks skip_checks version "
-    "description process_id "
-    f"as_json {READ_OPTIONS}"
+    "table_name source query.db mode primary_key glob dtypes ocr checks skip_checks version "
+    f"description process_id as_json {READ_OPTIONS}"
 )
 def ingest(tv: Vault, source: list[str], out: Output, **given: Any) -> None:
     """Bring in documents, table files, or the rows of a database.

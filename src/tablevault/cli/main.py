@@ -13,30 +13,23 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from tablevault import errors
-from tablevault.cli import editing, everyday, reading, serving, upkeep
 from tablevault.cli.command import Command, Session
+from tablevault.cli.editing import CORRECTIONS, DRAFTS
+from tablevault.cli.everyday import EVERYDAY
 from tablevault.cli.output import BLOCKED, FAILED, INTERRUPTED, say_error
+from tablevault.cli.reading import HISTORY, READING
+from tablevault.cli.upkeep import MODELS, OPERATIONS, SERVERS, SHARING, UPKEEP
 from tablevault.values.wording import one_line
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_SECTIONS = [
-    everyday.EVERYDAY,
-    reading.READING,
-    reading.HISTORY,
-    editing.CORRECTIONS,
-    upkeep.OPERATIONS,
-    editing.DRAFTS,
-    upkeep.SHARING,
-    serving.MODELS,
-    upkeep.UPKEEP,
-    serving.SERVERS,
-]
+_SECTIONS = [EVERYDAY, READING, HISTORY, CORRECTIONS, OPERATIONS, DRAFTS, SHARING, MODELS, UPKEEP, SERVERS]
 COMMANDS = {name: each for section in _SECTIONS for name, each in section.commands.items()}
 _NAMES = {name: name for name in COMMANDS} | {
     "execute": "execute-instance",
@@ -56,15 +49,14 @@ _NAMES = {name: name for name in COMMANDS} | {
 """The command for each name. The name of the `TableVault` method that a command calls works too."""
 
 
-def _app(**settings: Any) -> typer.Typer:
-    # Rich's help takes longer to load than all the rest, and would read brackets as markup.
-    return typer.Typer(
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-        **settings,
-    )
+# Rich's help takes longer to load than all the rest, and would read brackets as markup.
+_app = partial(
+    typer.Typer,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 
 
 def parser_of(name: str) -> Any:
@@ -107,9 +99,7 @@ def root_parser() -> Any:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its code. Even an unexpected error is a short message."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if (
-        arguments is None
-    ):  # searching the modules for garbage, as they load and at exit, slows a short command
+    if arguments is None:  # searching the modules for garbage, at import and at exit, slows a short command
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -134,15 +124,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _for_typer(command: Command) -> Callable[..., None]:
     """A function that runs the command, with a signature from which Typer builds the command's parser."""
 
-    def run(
-        context: typer.Context, vault: str | None = None, author: str | None = None, **typed: Any
-    ) -> None:
-        context.obj = (context.obj or Session()).overridden(vault=vault, author=author)
-        options = (each for each in context.command.params if each.param_type_name == "option")
+    def run(ctx: typer.Context, vault: str | None = None, author: str | None = None, **typed: Any) -> None:
+        ctx.obj = (ctx.obj or Session()).overridden(vault=vault, author=author)
+        options = (each for each in ctx.command.params if each.param_type_name == "option")
         with _command_errors({str(each.name): each.opts[0] for each in options}):
-            command.run(context.obj, typed)
+            command.run(ctx.obj, typed)
 
-    parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]
+    parameters = [inspect.Parameter("ctx", _KEYWORD, annotation=typer.Context)]
     for name, each in command.parameters.items():
         parameters.append(inspect.Parameter(name, _KEYWORD, default=each.info, annotation=each.kind))
     run.__doc__ = command.function.__doc__
@@ -156,10 +144,8 @@ def _hint(problem: BaseException, flags: Mapping[str, str]) -> str:
     if isinstance(problem, errors.BudgetError) and problem.process_id:
         return f"On the command line: tablevault resume {problem.process_id} --max-cost"
     advice = errors.advice_in(problem)
-    hints = [
-        f"tablevault {_NAMES[method.replace('_', '-')]} {subject}".strip()
-        for method, subject in advice.calls.items()
-    ]
+    calls = [(method.replace("_", "-"), subject) for method, subject in advice.calls.items()]
+    hints = [f"tablevault {_NAMES[name]} {subject}".strip() for name, subject in calls]
     hints += [flags[name] for name in advice.arguments if name in flags]
     if isinstance(problem, errors.KeyLengthError) and "json_key" in flags:
         hints.append("--json-key, with KEY as a JSON list")
@@ -184,9 +170,8 @@ def _command_errors(flags: Mapping[str, str]) -> Iterator[None]:
         if os.environ.get("TABLEVAULT_DEBUG"):
             raise
         say_error(f"error: {error}\n{_hint(error, flags)}".strip())
-        raise typer.Exit(
-            BLOCKED if isinstance(error, errors.BudgetError | errors.LockError) else FAILED
-        ) from None
+        is_blocked = isinstance(error, errors.BudgetError | errors.LockError)
+        raise typer.Exit(BLOCKED if is_blocked else FAILED) from None
     except OSError as error:
         if os.name == "nt" and error.errno == errno.EINVAL and not error.filename:  # a pipe's reader has left
             raise BrokenPipeError(errno.EPIPE, error.strerror) from None

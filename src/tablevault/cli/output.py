@@ -113,9 +113,6 @@ class Output:
         yaml.dump(value, text)
         say(text.getvalue().rstrip("\n"))
 
-    def process(self, process_id: str) -> None:
-        self.result(self.get_process(process_id))
-
     def done(self, process_id: str, line: str) -> None:
         """The outcome of a write that makes no call."""
         process = self.get_process(process_id)
@@ -179,10 +176,8 @@ def _say_records(frames: Iterable[Table]) -> None:
     for names, columns in map(_texts, frames):
         width = max(map(len, names), default=0) + _GAP
         for row in zip(*columns, strict=True):
-            lines = [
-                f"{name:<{width}}{textwrap.indent(visible(cell), ' ' * width).lstrip(' ')}".rstrip()
-                for name, cell in zip(names, row, strict=True)
-            ]
+            cells = [textwrap.indent(visible(cell), " " * width).lstrip(" ") for cell in row]
+            lines = [f"{name:<{width}}{cell}".rstrip() for name, cell in zip(names, cells, strict=True)]
             say(separator + "\n".join(lines))
             separator = "\n"
 
@@ -212,20 +207,13 @@ def _say_fitted(frame: Table, whole: Collection[str], wrapped: Collection[str]) 
         for name, cells in zip(names, columns, strict=True)
     ]
     wanted = [max(map(cell_len, [name, *cells])) for name, cells in zip(names, columns, strict=True)]
-    least = [
-        width if name in whole or is_number else min(width, _NARROWEST)
-        for name, width, is_number in zip(names, wanted, numeric, strict=True)
-    ]
+    uncut = [name in whole or is_number for name, is_number in zip(names, numeric, strict=True)]
+    least = [width if keeps else min(width, _NARROWEST) for width, keeps in zip(wanted, uncut, strict=True)]
     widths = _fit(wanted, least, console.width)
     table = Grid(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold")
     for name, width, is_number in zip(names, widths, numeric, strict=False):
-        table.add_column(
-            Text(name),
-            width=width,
-            justify="right" if is_number else "left",
-            no_wrap=name not in wrapped,
-            overflow="fold" if name in wrapped else "ellipsis",
-        )
+        fitting: Any = {"overflow": "fold"} if name in wrapped else {"overflow": "ellipsis", "no_wrap": True}
+        table.add_column(Text(name), width=width, justify="right" if is_number else "left", **fitting)
     for row in zip(*columns[: len(widths)], strict=True):
         table.add_row(*map(Text, row))
     console.print(table)

@@ -63,9 +63,8 @@ def _parse_gold(given: list[str]) -> str | dict[str, str]:
         return given[0]
     pairs = [each.partition("=") for each in given]
     if any(not equals or column.startswith("<<") for column, equals, _ in pairs):
-        raise ArgumentError(
-            "--gold takes a reference, as '<<bank.label[self.key]>>', or COLUMN=REFERENCE for each column"
-        )
+        forms = "a reference, as '<<bank.label[self.key]>>', or COLUMN=REFERENCE for each column"
+        raise ArgumentError(f"--gold takes {forms}")
     return {column: reference for column, _, reference in pairs}
 
 
@@ -127,15 +126,9 @@ PARAMETERS = {
     "records_key": _option("--records-key KEY", "The key of the JSON object that holds the rows."),
     # The everyday commands
     "folder.init": _argument("[DIR]", "Where; by default as for --vault."),
-    "source": _argument(
-        "SOURCE", "A folder, a zip, table files, a pattern or a URL; - for stdin.", list[str]
-    ),
-    "query.ingest": _option(
-        "--query SQL", "The rows to take, where SOURCE is sqlite:///FILE or postgresql://."
-    ),
-    "mode": _option(
-        "--mode MODE", "replace the table's rows, append to them, or upsert by key.", default="replace"
-    ),
+    "source": _argument("SOURCE", "A folder, a zip, table files, a pattern or URL; - for stdin.", list[str]),
+    "query.db": _option("--query SQL", "The rows to take, where SOURCE is sqlite:///FILE or postgresql://."),
+    "mode": _option("--mode MODE", "replace the rows, append to them, or upsert by key.", default="replace"),
     "glob": _repeatable("--glob PATTERN", "Take only a folder's files that match."),
     "ocr": _flag("--ocr/--no-ocr", "Read a folder's scans and pictures too. The table keeps this.", None),
     "file.build": _argument("[FILE]", "YAML that describes the columns; - for stdin."),

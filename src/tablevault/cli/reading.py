@@ -167,9 +167,8 @@ def export(session: Session, out: Output, **given: Any) -> None:
 
 def _check_json(path: str, out: Output) -> None:
     if path == "-" and out.as_json:
-        raise ArgumentError(
-            "--json lists the files written, and stdout is none; for JSON rows, use --format jsonl"
-        )
+        advice = "for JSON rows, use --format jsonl"
+        raise ArgumentError(f"--json lists the files written, and stdout is none; {advice}")
 
 
 @HISTORY.command("table_name key column instance_id json_key depth width as_json")

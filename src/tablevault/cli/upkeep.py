@@ -1,5 +1,6 @@
-"""Commands on the vault as a whole: control its operations, check and tidy it, and share it."""
+"""Commands beyond one table: control, check, tidy, share or serve a vault, try a model, run the demo."""
 
+import json
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,11 +9,13 @@ import typer
 from tablevault.cli.command import Section, Session, Vault
 from tablevault.cli.output import BLOCKED, FAILED, Output, ask_to_confirm, say, say_error, say_json
 from tablevault.cli.parameters import parse_key
-from tablevault.errors import ArgumentError, counted
+from tablevault.errors import ArgumentError, BuilderError, counted
 
 UPKEEP = Section("Upkeep")
 SHARING = Section("Sharing")
 OPERATIONS = Section("Operations")
+SERVERS = Section("Servers and the demo")
+MODELS = Section("Models")
 
 
 @UPKEEP.command("as_json")
@@ -91,36 +94,27 @@ def clone(session: Session, remote: str, folder: str | None, out: Output) -> Non
 @OPERATIONS.command("process_id.optional as_json")
 def ps(tv: Vault, process_id: str | None, out: Output) -> None:
     """List the unfinished operations, or describe any one."""
-    import pandas as pd
-
     from tablevault.display.rendering import cost_text
 
     if process_id is not None:
-        out.process(process_id)
+        out.result(tv.get_process(process_id))
         return
     active = tv.get_active_processes().values()
     if out.as_json or not active:
         out.value([each.to_dict() for each in active], "No operation is running, paused or interrupted.")
-    else:
-        rows = [
-            {
-                "id": each.id,
-                "table": each.table,
-                "status": each.status,
-                "done": f"{each.computed + each.reused + each.failed:,}/{each.total:,}",
-                "cost": cost_text(each.cost),
-                "author": each.author,
-                "failed": each.failed,
-            }
-            for each in active
-        ]
-        out.frame(pd.DataFrame(rows), whole=["id", "done"])
+        return
+    rows = []
+    for each in active:
+        done = f"{each.computed + each.reused + each.failed:,}/{each.total:,}"
+        state = {"id": each.id, "table": each.table, "status": each.status, "done": done}
+        rows.append({**state, "cost": cost_text(each.cost), "author": each.author, "failed": each.failed})
+    out.frame(rows, whole=["id", "done"])
 
 
 @OPERATIONS.command("process_id.required as_json")
 def pause(tv: Vault, out: Output, **given: Any) -> None:
     """Pause an execution, once its calls in flight are recorded."""
-    out.process(tv.pause_process(**given))
+    out.result(tv.get_process(tv.pause_process(**given)))
 
 
 @OPERATIONS.command("process_id.optional interrupted max_cost as_json")
@@ -142,7 +136,7 @@ def resume(tv: Vault, session: Session, interrupted: bool, out: Output, **given:
 @OPERATIONS.command("process_id.required materialize as_json")
 def stop(tv: Vault, out: Output, **given: Any) -> None:
     """End an unfinished operation. Its finished calls are kept."""
-    out.process(tv.stop_process(**given))
+    out.result(tv.get_process(tv.stop_process(**given)))
 
 
 @OPERATIONS.command("process_id.required timeout.wait as_json")
@@ -161,3 +155,66 @@ def wait(tv: Vault, out: Output, **given: Any) -> None:
 def generate_process_id(tv: Vault, out: Output) -> None:
     """Print a new id for a write's --process-id."""
     out.value(tv.generate_process_id())
+
+
+@SERVERS.command("port open_browser read_only")
+def ui(session: Session, **given: Any) -> None:
+    """Serve the review page on this computer."""
+    from tablevault.web.serve import serve
+
+    serve(session.open(progress=False), **given)
+
+
+@SERVERS.command("allow_write max_cost")
+def mcp(session: Session, allow_write: bool, max_cost: float | None) -> None:
+    """Serve the vault to an agent, by MCP on stdin and stdout.
+
+    Its writes are logged under --author, and by default under the agent's own name.
+    """
+    from tablevault.mcp.serve import serve
+
+    serve(session.path, author=session.author, allow_write=allow_write, max_cost=max_cost)
+
+
+@SERVERS.command("folder.demo model.demo base_url.demo embedding_model")
+def demo(session: Session, folder: str | None, **given: Any) -> None:
+    """Sort documents into fiction and non-fiction, in a new vault.
+
+    It needs no API key.
+    """
+    from tablevault.demo.story import run_demo
+
+    run_demo(folder, vault=session.vault, say=say, **given)
+
+
+@MODELS.command("model base_url api_key_env is_embedding fields as_json")
+def check_model(fields: list[str] | None, is_embedding: bool, out: Output, **given: Any) -> None:
+    """Try a model with a few tiny calls, and say what works.
+
+    It checks the key, labels, a schema, token counts and the price. It needs no vault, and exits with 1
+    unless all of them work.
+    """
+    from tablevault.models import check
+
+    named = {name: value for name, value in given.items() if value}
+    result = check.check_model(dict(map(_field, fields or ())) | named, is_embedding=is_embedding)
+    out.result(result)
+    if not result.works:
+        raise typer.Exit(FAILED)
+
+
+def _field(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentError("--field takes NAME=VALUE, such as structured=prompt.")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        if not value.lstrip().startswith(("{", "[")):
+            return name, value
+    from tablevault.formats import yaml_file
+
+    try:
+        return name, yaml_file.parse(name, f"--field {name}", f"value: {value}").fields["value"]
+    except BuilderError:
+        return name, value  # text may start with a bracket too

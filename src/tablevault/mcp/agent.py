@@ -48,10 +48,8 @@ class Agent:
             return
         with self._budget_lock:
             for running in self._running():
-                raise LockError(
-                    f"{running} is still running, and under a cost cap runs take turns; "
-                    "wait for it with get_process, or end it with stop_process"
-                )
+                advice = "wait for it with get_process, or end it with stop_process"
+                raise LockError(f"{running} is still running, and under a cost cap runs take turns; {advice}")
             # A cap of zero would still let an index builder run, and that may cost money.
             if (left := self.budget_left()) == 0:
                 raise BudgetError(f"this server's max_cost of ${self.max_cost:g} is used up.")

@@ -71,12 +71,8 @@ class _Server(MCPServer):
 def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
     mode = "Plan before you execute." if allow_write else "Writing needs a server started with --allow-write."
     cap = "" if agent.max_cost is None else f" All your runs together may spend ${agent.max_cost:g}."
-    server = _Server(
-        "tablevault",
-        version=version(DISTRIBUTION),
-        instructions=f"{_INSTRUCTIONS}\n{mode}{cap}",
-        log_level="WARNING",
-    )
+    guide = f"{_INSTRUCTIONS}\n{mode}{cap}"
+    server = _Server("tablevault", version=version(DISTRIBUTION), instructions=guide, log_level="WARNING")
     groups = [ReadingTools(agent), WritingTools(agent)] if allow_write else [ReadingTools(agent)]
     for tools in groups:
         for name in [name for name in vars(type(tools)) if not name.startswith("_")]:

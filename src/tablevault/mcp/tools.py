@@ -31,6 +31,8 @@ Key = Annotated[
 ]
 Wait = Annotated[float, Field(ge=0, le=50, description="Seconds to wait for the operation to end.")]
 Reason = Annotated[str, Field(min_length=1)]
+Gold = str | dict[str, str]
+Mode = Literal["replace", "append", "upsert"]
 
 
 def _parameter(kind: Any, default: Any = ..., description: str | None = None, **bounds: Any) -> Any:
@@ -40,32 +42,24 @@ def _parameter(kind: Any, default: Any = ..., description: str | None = None, **
     return partial(inspect.Parameter, kind=_KEYWORD, default=default, annotation=Annotated[kind, field])
 
 
+_OPTIONAL_NAMES = ("table.optional", "column.optional", "instance_id", "version", "old", "new")
 _PARAMETERS = {
     "table": _parameter(str),
-    "table.optional": _parameter(str | None, None),
     "column": _parameter(str),
-    "column.optional": _parameter(str | None, None),
+    **{name: _parameter(str | None, None) for name in _OPTIONAL_NAMES},
     "key": _parameter(Key),
-    "instance_id": _parameter(str | None, None),
-    "version": _parameter(str | None, None),
     "offset": _parameter(Offset, 0),
     "limit": _parameter(Limit, 50),
     "limit.rows": _parameter(Limit, 20),
     "wait": _parameter(Wait, 30),
     "columns": _parameter(list[str] | None, None),
     "depth": _parameter(int, 3, "How many steps upstream to follow.", ge=0, le=12),
-    "old": _parameter(str | None, None),
-    "new": _parameter(str | None, None),
     "corrections": _parameter(bool, True),
     "direction": _parameter(Literal["upstream", "downstream", "both"], "both"),
     "rows.ingest": _parameter(list[dict[str, Any]], min_length=1),
     "description.ingest": _parameter(str, description="Where the rows come from.", min_length=1),
     "primary_key": _parameter(list[str] | None, None),
-    "mode": _parameter(
-        Literal["replace", "append", "upsert"],
-        "replace",
-        "replace drops other rows; append adds; upsert also changes rows.",
-    ),
+    "mode": _parameter(Mode, "replace", "replace drops other rows; append adds; upsert also changes rows."),
     "rows.build": _parameter(str, description="A table's name, or an SQL SELECT over the tables."),
     "columns.build": _parameter(
         dict[str, dict[str, Any] | str] | None,
@@ -85,9 +79,7 @@ _PARAMETERS = {
     "sample": _parameter(int | None, None, "Score only this many random rows."),
     "seed": _parameter(int, 0),
     "gold": _parameter(
-        str | dict[str, str] | None,
-        None,
-        "A reference to each row's right value, such as <<bank.label[self.key]>>.",
+        Gold | None, None, "A reference to each row's right value, such as <<bank.label[self.key]>>."
     ),
     "gold.improve": _parameter(str | None, None, "Each row's right value, such as {bank.label}."),
     "version.improve": _parameter(str, "improved"),
@@ -141,9 +133,8 @@ def _page(frame: pd.DataFrame, offset: int, limit: int, **facts: Any) -> str:
         page.append(cells)
     if room < 0 and not page:
         raise ArgumentError(f"a row of {len(frame.columns):,} columns does not fit a page; ask for fewer")
-    return _json(
-        {**head, "rows": page, "next_offset": offset + len(page) if len(page) < len(frame) else None}
-    )
+    next_offset = offset + len(page) if len(page) < len(frame) else None
+    return _json({**head, "rows": page, "next_offset": next_offset})
 
 
 def _cut(cell: Any, width: int) -> Any:
