@@ -8,23 +8,17 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-import msgspec
-
 from tablevault.builders.sql.sandbox import NO_VALUES, Sandbox, planning_sandbox, sql_names
 from tablevault.builders.sql.syntax import Node, Printer, Query, find_all, modifier_of, walk, whole_number
 from tablevault.errors import ArgumentError
 from tablevault.store.records import Trace
 
-ORDER_FREE = frozenset(
-    {"count", "count_star", "count_if", "countif", "min", "max", "bool_and", "bool_or", "bit_and", "bit_or"}
-    | {"bit_xor", "median", "mad", "quantile", "quantile_cont", "quantile_disc", "histogram"}
-)
+ORDER_FREE = {"count", "count_star", "count_if", "countif", "min", "max", "bool_and", "bool_or", "histogram"}
 """Aggregates that give one result for any order of their rows."""
-PICKING = frozenset(
-    {"first", "last", "any_value", "arbitrary", "arg_max", "arg_min", "argmax", "argmin", "max_by", "min_by"}
-    | {"arg_max_null", "arg_min_null", "arg_max_nulls_last", "arg_min_nulls_last"}
-)
+ORDER_FREE |= {"bit_and", "bit_or", "bit_xor", "median", "mad", "quantile", "quantile_cont", "quantile_disc"}
+PICKING = {"first", "last", "any_value", "arbitrary", "arg_max", "arg_min", "argmax", "argmin", "max_by"}
 """Aggregates that give the first argument of one row."""
+PICKING |= {"min_by", "arg_max_null", "arg_min_null", "arg_max_nulls_last", "arg_min_nulls_last"}
 IN_ROW_ORDER = PICKING | {"list", "array_agg", "string_agg", "group_concat", "listagg"}
 """Aggregates that take their rows in the order of the keys. The others take them sorted by value."""
 
@@ -34,29 +28,22 @@ _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "lo
 
 
 class _FunctionCatalog(NamedTuple):
-    aggregates: frozenset[str]
-    varying: frozenset[str]
+    aggregates: set[str]
+    varying: set[str]
     macros: list[tuple[str, str]]
 
 
 @cache
 def _catalog() -> _FunctionCatalog:
+    fields = "function_name, function_type, stability, len(parameters), macro_definition"
     with planning_sandbox() as box:
-        rows = box.connection.execute(
-            "SELECT function_name, function_type, stability, len(parameters), macro_definition "
-            "FROM duckdb_functions()"
-        ).fetchall()
+        rows = box.connection.execute(f"SELECT {fields} FROM duckdb_functions()").fetchall()
+    varying = {name for name, _, level, _, _ in rows if level == "VOLATILE"}
     # A function with arguments that is stable only within a query depends on the time zone, which is fixed.
-    varying = {
-        name
-        for name, _, stability, count, _ in rows
-        if stability == "VOLATILE" or (stability == "CONSISTENT_WITHIN_QUERY" and not count)
-    }
-    return _FunctionCatalog(
-        frozenset(name for name, kind, *_ in rows if kind == "aggregate"),
-        frozenset(varying - {"error"} | _VARYING),
-        [(name, body) for name, kind, _, _, body in rows if kind == "macro"],
-    )
+    varying |= {name for name, _, level, arity, _ in rows if level == "CONSISTENT_WITHIN_QUERY" and not arity}
+    aggregates = {name for name, kind, *_ in rows if kind == "aggregate"}
+    macros = [(name, body) for name, kind, _, _, body in rows if kind == "macro"]
+    return _FunctionCatalog(aggregates, varying - {"error"} | _VARYING, macros)
 
 
 def is_aggregate(node: Node) -> bool:
@@ -111,11 +98,8 @@ def marked_local(trace: Trace, query: Query) -> Trace:
     grouping = list(filter(_groups_rows, nodes))
     has_semi_join = any(node.get("join_type") == "SEMI" for node in nodes)
     last = _last_steps(query.tree)
-    return msgspec.structs.replace(
-        trace,
-        is_local=not grouping and not has_semi_join,
-        is_local_to_groups=all(node in last and not _rearranges_groups(node) for node in grouping),
-    )
+    is_local_to_groups = all(node in last and not _rearranges_groups(node) for node in grouping)
+    return trace.but(is_local=not grouping and not has_semi_join, is_local_to_groups=is_local_to_groups)
 
 
 def _depends_on_other_rows(node: Node) -> bool:
@@ -194,8 +178,7 @@ _SPAN = ("query_location", "query_location_length")
 def refuse_other_spellings(query: Query, columns: Mapping[str, list[str]]) -> None:
     """Of `Score` and `score`, SQL takes both names for the first. `columns` are by the query's tables."""
     for table, stored in columns.items():
-        names = sql_names(stored)
-        for in_sql, own in names.items():
+        for in_sql, own in sql_names(stored).items():
             if in_sql != own:
                 first = next(each for each in stored if each.encode().lower() == own.encode().lower())
                 if query.spellings(own, table) - {first}:

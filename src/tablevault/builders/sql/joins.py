@@ -1,17 +1,7 @@
 """Steps that combine two relations: joins, UNION ALL, and subqueries inside expressions."""
 
-from tablevault.builders.sql.relation import (
-    Dependencies,
-    Named,
-    QueryCell,
-    Relation,
-    Sort,
-    as_conditions,
-    cells_in,
-    gathered,
-    least,
-    uses_of,
-)
+from tablevault.builders.sql import relation
+from tablevault.builders.sql.relation import Dependencies, Named, QueryCell, Relation, Sort, least, uses_of
 from tablevault.builders.sql.sandbox import no_column
 from tablevault.builders.sql.scope import SelectScope, same_name
 from tablevault.builders.sql.steps import equalities, loosened
@@ -24,8 +14,7 @@ def join_condition(node: Node, left: Relation, right: Relation, outer: SelectSco
         equal = left.context.printer.parse("a = b")
         pairs = _shared(node, left, right)
         return [{**equal, "left": one.cell.node, "right": other.cell.node} for one, other in pairs]
-    scope = outer.inner()
-    scope.columns = left.columns + right.columns
+    scope = outer.inner().but(columns=left.columns + right.columns)
     condition = scope.resolve(node["condition"])
     if find_all(condition, is_subquery):
         raise UntraceableError("a subquery in a join's condition")
@@ -36,8 +25,7 @@ def _shared(node: Node, left: Relation, right: Relation) -> list[tuple[Named, Na
     """The two sides of each column of a USING clause or a natural join."""
 
     def find(side: Relation, name: str) -> Named:
-        found = SelectScope(side.context, side.columns).column(name)
-        if found is None:
+        if (found := SelectScope(side.context, side.columns).column(name)) is None:
             tables = dict.fromkeys(each.table for each in side.columns)
             raise no_column(name, tables, [each.name for each in side.columns])
         side.context.use(found.cell)
@@ -53,15 +41,12 @@ def _shared(node: Node, left: Relation, right: Relation) -> list[tuple[Named, Na
 def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Relation:
     kind = "FULL" if node["join_type"] == "OUTER" else node["join_type"]
     condition, failures = loosened(left, parts)
-    rows = Relation(
-        left.context,
-        f"(SELECT * FROM {left.sql} {kind} JOIN {right.sql} ON {condition})",
-        links=left.links | right.links,
-        counted=left.counted + right.counted,
-        conditions=[*left.conditions, *right.conditions, *as_conditions(uses_of(cells_in(parts)))],
-        ties=left.order + right.order,
-        keys=Dependencies(left.keys.identity + right.keys.identity, left.keys.rules + right.keys.rules),
-    )
+    rows = Relation(left.context, f"(SELECT * FROM {left.sql} {kind} JOIN {right.sql} ON {condition})")
+    rows.links, rows.counted = left.links | right.links, left.counted + right.counted
+    tested = relation.as_conditions(uses_of(relation.cells_in(parts)))
+    rows.conditions = [*left.conditions, *right.conditions, *tested]
+    rows.ties = left.order + right.order
+    rows.keys = Dependencies(left.keys.identity + right.keys.identity, left.keys.rules + right.keys.rules)
     rows.doubt = rows.add_failure([left.doubt, right.doubt])
     rows.put_in_doubt(failures)
     shared = _shared(node, left, right)
@@ -71,7 +56,13 @@ def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Rela
         # If the match is in doubt, this side may turn out to be all nulls.
         if kind in padded and (unsure := least([side.doubt, *failures])):
             sides[at] = rows.fail_columns(sides[at], unsure)
-    _note_keys(rows, kind, left, right, parts)
+    on_left = {each.cell.value for each in left.columns}
+    for first, second in equalities(parts):
+        if kind == "INNER":
+            rows.keys.equate(first, second)
+        elif kind != "FULL" and (first in on_left) != (second in on_left):
+            known, follows = (first, second) if (first in on_left) == (kind == "LEFT") else (second, first)
+            rows.keys.add([known, *(left if kind == "LEFT" else right).keys.identity], [follows])
     merged = {}
     for here, there in places:
         one, other = sides[0][here], sides[1][there]
@@ -86,27 +77,14 @@ def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Rela
     return rows
 
 
-def _note_keys(rows: Relation, kind: str, left: Relation, right: Relation, parts: list[Node]) -> None:
-    on_left = {each.cell.value for each in left.columns}
-    for one, other in equalities(parts):
-        if kind == "INNER":
-            rows.keys.equate(one, other)
-        elif kind != "FULL" and (one in on_left) != (other in on_left):
-            kept, padded = (one, other) if (one in on_left) == (kind == "LEFT") else (other, one)
-            rows.keys.add([kept, *(left if kind == "LEFT" else right).keys.identity], [padded])
-
-
 def _either(rows: Relation, one: QueryCell, other: QueryCell) -> QueryCell:
     """The USING column of a full join."""
-    both = one.origin and other.origin
-    cell = QueryCell(
-        rows.add(f"coalesce({one.value}, {other.value})"),
-        uses_of([one, other]),
-        rows.add_failure([one.failed, other.failed]),
-        tuple(dict.fromkeys(one.copies + other.copies)) if both else (),
-        rows.add(f"coalesce({one.origin}, {other.origin})") if both else None,
-    )
-    rows.keys.add([cell.value], [one.value, other.value])
+    value = rows.add(f"coalesce({one.value}, {other.value})")
+    cell = QueryCell(value, uses_of([one, other]), rows.add_failure([one.failed, other.failed]))
+    rows.keys.add([value], [one.value, other.value])
+    if one.origin and other.origin:
+        origin = rows.add(f"coalesce({one.origin}, {other.origin})")
+        return cell.but(copies=tuple(dict.fromkeys(one.copies + other.copies)), origin=origin)
     return cell
 
 
@@ -136,15 +114,12 @@ def union_all(branches: list[Relation], by_name: bool) -> Relation:
     columns = []
     for name, cells in zip(names, grid, strict=True):
         present = [cell for cell in cells if cell]
-        copied = all(cell.origin for cell in present)
-        cell = QueryCell(
-            str(select([cell.value if cell else None for cell in cells])),
-            uses_of(present),
-            select([cell.failed if cell else None for cell in cells]),
-            tuple(dict.fromkeys(column for cell in present for column in cell.copies)) if copied else (),
-            select([cell.origin if cell else None for cell in cells]) if copied else None,
-        )
-        columns.append(Named(name, cell))
+        value = str(select([cell.value if cell else None for cell in cells]))
+        made = QueryCell(value, uses_of(present), select([cell.failed if cell else None for cell in cells]))
+        if all(cell.origin for cell in present):
+            copies = tuple(dict.fromkeys(column for cell in present for column in cell.copies))
+            made = made.but(copies=copies, origin=select([cell.origin if cell else None for cell in cells]))
+        columns.append(Named(name, made))
     number, doubt = str(select([str(at) for at in range(len(branches))])), select([b.doubt for b in branches])
     for branch in branches:
         for name in [*branch.links, *(sort.value for sort in branch.order)]:
@@ -153,17 +128,13 @@ def union_all(branches: list[Relation], by_name: bool) -> Relation:
     for at, branch in enumerate(branches):
         terms = ", ".join(f"{each[at] or 'NULL'} AS {name}" for name, each in selected.items())
         selects.append(f"SELECT {terms} FROM {branch.sql}")
-    return Relation(
-        context,
-        f"({' UNION ALL '.join(selects)})",
-        columns,
-        links={link: many for branch in branches for link, many in branch.links.items()},
-        counted=[use for branch in branches for use in branch.counted],
-        conditions=[use for branch in branches for use in branch.conditions],
-        ties=[Sort(number), *(sort for branch in branches for sort in branch.order)],
-        doubt=doubt,
-        keys=Dependencies([context.name()]),
-    )
+    rows = Relation(context, f"({' UNION ALL '.join(selects)})", columns, doubt=doubt)
+    rows.links = {link: many for branch in branches for link, many in branch.links.items()}
+    rows.counted = [use for branch in branches for use in branch.counted]
+    rows.conditions = [use for branch in branches for use in branch.conditions]
+    rows.ties = [Sort(number), *(sort for branch in branches for sort in branch.order)]
+    rows.keys = Dependencies([context.name()])
+    return rows
 
 
 def exists(rows: Relation, inner: Relation, *, by_cell: bool) -> QueryCell:
@@ -205,7 +176,7 @@ def subquery(
 def _as_column(rows: Relation, inner: Relation, cell: QueryCell, read: str | None) -> QueryCell:
     """`read` gives the inner rows that one outer row read. Without it, each reads them all."""
     rows.step()
-    uses = [*cell.uses, *as_conditions(inner.conditions)]
+    uses = [*cell.uses, *relation.as_conditions(inner.conditions)]
     uses += inner.unread_sources(uses)
     links: dict[str | None, str | None] = {}
     for link, many in inner.links.items():
@@ -213,7 +184,7 @@ def _as_column(rows: Relation, inner: Relation, cell: QueryCell, read: str | Non
             links[link] = None
             rows.context.reasons.append("a subquery that every row reads in full")
         elif any(use.link == link for use in uses):
-            links[link] = name = rows.add(f"(SELECT {gathered(link, many)} FROM {read})")
+            links[link] = name = rows.add(f"(SELECT {relation.gathered(link, many)} FROM {read})")
             rows.links[name] = True
     relinked = tuple(use._replace(link=links.get(use.link, use.link)) for use in uses)
     column = QueryCell(rows.add(cell.value), relinked, rows.add_failure([cell.failed]))

@@ -238,19 +238,14 @@ class Relation(Mutable):
     def put_in_doubt(self, failures: Iterable[str | None]) -> None:
         """Rows with one of these failures will be left out, and counted."""
         if present := list(dict.fromkeys(filter(None, failures))):
-            self.context.left_out.append(
-                f"SELECT DISTINCT unnest([{', '.join(present)}]) FROM {self.sql} "
-                f"WHERE {least(present)} IS NOT NULL"
-            )
+            failed = f"{self.sql} WHERE {least(present)} IS NOT NULL"
+            self.context.left_out.append(f"SELECT DISTINCT unnest([{', '.join(present)}]) FROM {failed}")
             self.doubt = self.add_failure([self.doubt, *present])
             self.step()
 
     def fail_columns(self, columns: list[Named], failure: str) -> list[Named]:
         """These columns, failed also in the rows that have `failure`."""
         self.step()
-        failed = [
-            each.but(cell=each.cell.but(failed=self.add_failure([each.cell.failed, failure])))
-            for each in columns
-        ]
+        names = [self.add_failure([each.cell.failed, failure]) for each in columns]
         self.step()
-        return failed
+        return [each.but(cell=each.cell.but(failed=name)) for each, name in zip(columns, names, strict=True)]

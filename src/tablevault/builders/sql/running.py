@@ -11,22 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql import classify, relation, syntax
+from tablevault.builders.sql import classify, relation, sandbox, syntax
 from tablevault.builders.sql.query_result import Copied, Find, Outline, QueryResult, Table, TableUse
 from tablevault.builders.sql.rewrite import rewrite_query
-from tablevault.builders.sql.sandbox import (
-    Arrays,
-    Sandbox,
-    as_column,
-    check_text,
-    check_timeout,
-    numbered,
-    planning_sandbox,
-    sandbox,
-    scannable,
-    sql_names,
-    time_limit,
-)
+from tablevault.builders.sql.sandbox import Arrays, Sandbox, numbered, planning_sandbox, scannable, sql_names
 from tablevault.builders.sql.scope import SelectScope
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, counted, suggest
 from tablevault.store.records import REVISION, Read, Role, Trace
@@ -66,7 +54,7 @@ def run(
 
     The limits apply to DuckDB's work and reading. The cells that it computes are held in memory besides.
     """
-    check_timeout(timeout)
+    sandbox.check_timeout(timeout)
     with _planning(text) as (box, query):
         plan = _QueryPlan(box, query, text, find, key)
     for name in key:
@@ -74,14 +62,9 @@ def run(
             known = suggest(name, plan.outline.columns)
             raise NotFoundError(f'the query gives no column "{name}" for the primary key.{known}')
     one_thread = plan.rows is None or plan.rows.context.needs_one_thread
-    with (
-        sandbox(memory_limit, spill_folder, one_thread=one_thread) as box,
-        time_limit(box.connection, timeout),
-    ):
-        if plan.rows is None:
-            result = _run_by_column(box, query, plan, key)
-        else:
-            result = _run_rewritten(box, plan.rows)
+    limited = sandbox.sandbox(memory_limit, spill_folder, one_thread=one_thread)
+    with limited as box, sandbox.time_limit(box.connection, timeout):
+        result = _run_rewritten(box, plan.rows) if plan.rows else _run_by_column(box, query, plan, key)
     return result.but(trace=classify.marked_local(result.trace, query))
 
 
@@ -95,14 +78,13 @@ def with_locality(trace: Trace, text: str) -> Trace:
 
 @contextmanager
 def _planning(text: str) -> Iterator[tuple[Sandbox, syntax.Query]]:
-    check_text(text)
+    sandbox.check_text(text)
     with planning_sandbox() as box:
         query = syntax.parse_query(box.connection, text)
         for name in query.tables:
             if any(mark in syntax.split_name(name)[0] for mark in "./\\:"):
-                raise ArgumentError(
-                    f'a query reads only the vault\'s tables, not "{name}"; ingest a file first'
-                )
+                problem = f'a query reads only the vault\'s tables, not "{name}"'
+                raise ArgumentError(f"{problem}; ingest a file first")
         try:
             classify.refuse_varying(query.tree, syntax.Printer(box.connection))
             yield box, query
@@ -119,9 +101,8 @@ class _QueryPlan:
         self._box, self._query, self._text = box, query, text
         self.sources = {table: find(*table) for table in query.sources}
         box.known = {name: source.names for (name, _), source in self.sources.items()}
-        classify.refuse_other_spellings(
-            query, {name: self.sources[syntax.split_name(name)].names for name in query.tables}
-        )
+        columns = {name: self.sources[syntax.split_name(name)].names for name in query.tables}
+        classify.refuse_other_spellings(query, columns)
         self.rows: relation.Relation | None = None
         """The rewritten query, or None if it is traced only by column."""
         self.reason: str | None = None
@@ -144,9 +125,8 @@ class _QueryPlan:
         if key is not None:
             written = self._bind(reads)
             if failing := {each for each in context.used if context.column(each).failed}:
-                rows = rewrite_query(
-                    tree, SelectScope(relation.Context(printer, context.source, failing)), key
-                )
+                scope = SelectScope(relation.Context(printer, context.source, failing))
+                rows = rewrite_query(tree, scope, key)
             self._check_same(rows, written)
         elif context.needs_types and self._can_load(reads):
             self._check_same(rows, self._bind(reads))
@@ -157,18 +137,14 @@ class _QueryPlan:
         return rows, Outline(names, reads, None if places is None else [names[at] for at in places])
 
     def _takes_all(self, table: Table) -> bool:
-        return any(
-            self._query.takes_all(name) for name in self._query.tables if syntax.split_name(name) == table
-        )
+        names = (name for name in self._query.tables if syntax.split_name(name) == table)
+        return any(map(self._query.takes_all, names))
 
     def _named_columns(self, table: Table) -> TableUse:
         """Every column whose name the query mentions, whichever table it meant."""
         source, everything = self.sources[table], self._takes_all(table)
-        used = [
-            own
-            for name, own in sql_names(source.names).items()
-            if everything or self._query.names(name) or own in source.primary_key
-        ]
+        names, key = sql_names(source.names), source.primary_key
+        used = [own for name, own in names.items() if everything or self._query.names(name) or own in key]
         return TableUse(used, everything)
 
     def _check_same(self, rows: relation.Relation, written: duckdb.DuckDBPyRelation) -> None:
@@ -180,29 +156,25 @@ class _QueryPlan:
             rewritten = self._box.connection.sql(f"{scans}SELECT {selected} FROM {rows.sql}")
             if list(map(str, rewritten.types)) == types:
                 return
-        raise syntax.UntraceableError(
-            "a form that row numbers cannot be carried through, such as unnest of a record"
-        )
+        construct = "a form that row numbers cannot be carried through, such as unnest of a record"
+        raise syntax.UntraceableError(construct)
 
     def _can_load(self, reads: dict[Table, TableUse]) -> bool:
-        try:
+        with suppress(TableVaultError):
             for table, use in reads.items():
                 for name in use.columns:
                     self.sources[table].finished(name).sliced(0, 0)
-        except TableVaultError:
-            return False
-        return True
+            return True
+        return False
 
     def _bind(self, reads: dict[Table, TableUse], has_types: bool = True) -> duckdb.DuckDBPyRelation:
         """The query as written, over empty tables, so that DuckDB's errors speak of the user's own text."""
         for name in self._query.tables:
             source = self.sources[table := syntax.split_name(name)]
             typed = {own: source.finished(own) for own in reads[table].columns} if has_types else {}
-            arrays = {
-                each: scannable(typed[own].sliced(0, 0), typed[own]) if own in typed else pa.nulls(0)
-                for each, own in sql_names(source.names).items()
-            }
-            self._box.register(name, arrays)
+            blanks = {own: scannable(column.sliced(0, 0), column) for own, column in typed.items()}
+            names = sql_names(source.names)
+            self._box.register(name, {each: blanks.get(own, pa.nulls(0)) for each, own in names.items()})
         bound = self._box.connection.sql(self._text)
         classify.refuse_mixed_as_text(self._box, self._query, self._text)
         return bound
@@ -227,7 +199,7 @@ def _run_by_column(box: Sandbox, query: syntax.Query, plan: _QueryPlan, key: Seq
     result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
     read = [plan.sources[table].finished(name) for table, use in uses.items() for name in use.columns]
     made = zip(names, result.columns, types, strict=True)
-    columns = {name: without_added_keys(as_column(name, *each), read) for name, *each in made}
+    columns = {name: without_added_keys(sandbox.as_column(name, *each), read) for name, *each in made}
     reads = [Read(table, use.columns, selector) for (table, selector), use in uses.items()]
     trace = Trace({name: list(reads) for name in names}, [], plan.reason, revision=REVISION)
     return QueryResult(columns, trace, pa.table({}), {})
@@ -318,22 +290,16 @@ def _run_rewritten(box: Sandbox, rows: relation.Relation) -> QueryResult:
             array = array.take(pa.array(positions(len(array)), mask=failures >= 0))
         if name in copied:
             numbers, places = divmod(as_rows(array), 1 << relation.ROW_BITS)
-            sources = [
-                (context.column(each), np.where(numbers == context.used[each], places, -1))
-                for each in cell.copies
-            ]
+            taken = [np.where(numbers == context.used[each], places, -1) for each in cell.copies]
+            sources = list(zip(map(context.column, cell.copies), taken, strict=True))
             column = Copied(sources).whole_unless_large()
         else:
-            column = without_added_keys(
-                as_column(name, array, kind_of[cell.value]), map(context.column, context.used)
-            )
+            computed = sandbox.as_column(name, array, kind_of[cell.value])
+            column = without_added_keys(computed, map(context.column, context.used))
         columns[name] = column if failures is None else _with_failures(context, column, failures)
-    trace = Trace(
-        {name: _reads(cell.uses, links) for name, cell in cells.items()},
-        _reads([*rows.conditions, *unread], links),
-        None if all(use.link for use in uses) else _reason(context.reasons),
-        revision=REVISION,
-    )
+    reads = {name: _reads(cell.uses, links) for name, cell in cells.items()}
+    reason = None if all(use.link for use in uses) else _reason(context.reasons)
+    trace = Trace(reads, _reads([*rows.conditions, *unread], links), reason, revision=REVISION)
     source_rows = pa.table({name: table[link] for link, name in links.items()})
     return QueryResult(columns, trace, source_rows, _left_out(box, context, scans))
 
@@ -343,14 +309,12 @@ def _reason(constructs: Iterable[str]) -> str:
 
 
 def _reads(uses: Iterable[relation.ColumnUse], links: Mapping[str, str]) -> list[Read]:
-    found: dict[tuple[Table, Role, str | None], list[str]] = {}
-    for use in dict.fromkeys(uses):
-        columns = found.setdefault((use.table, use.role, use.link and links[use.link]), [])
-        if use.column is not None:
-            columns.append(use.column)
-    return [
-        Read(table, names, selector, role, rows) for ((table, selector), role, rows), names in found.items()
-    ]
+    read: dict[tuple[str, str | None, Role, str | None], list[str]] = {}
+    for table, column, link, role in dict.fromkeys(uses):
+        columns = read.setdefault((*table, role, link and links[link]), [])
+        if column is not None:
+            columns.append(column)
+    return [Read(table, names, selector, role, rows) for (table, selector, role, rows), names in read.items()]
 
 
 def _is_copy(context: relation.Context, cell: relation.QueryCell) -> bool:

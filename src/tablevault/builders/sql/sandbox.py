@@ -19,14 +19,15 @@ from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
 from tablevault.store import scanning
-from tablevault.values import convert, tagged
+from tablevault.values import tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
-from tablevault.values.convert import typed
+from tablevault.values.convert import to_column, typed
 from tablevault.values.lazy import pc
 from tablevault.values.records import Mutable
 from tablevault.values.text import printable, shorten
 
 Arrays = Mapping[str, pa.Array | pa.ChunkedArray]
+_Columns = Mapping[str, AnyColumn]
 Parameters = Sequence[Any] | Mapping[str, Any] | None
 _SEALED: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -132,14 +133,17 @@ def _exact(array: pa.ChunkedArray, sql_type: DuckDBPyType) -> Column:
         return Column.of([None if each is None else int(each) for each in array.to_pylist()])
     if "JSON" in kind:
         with suppress(ValueError, TypeError, LookupError, ArithmeticError):  # its $ keys are not our tags
-            return convert.to_column(list(map(_decoder(sql_type), array.to_pylist(maps_as_pydicts="lossy"))))
+            return to_column(list(map(_decoder(sql_type), array.to_pylist(maps_as_pydicts="lossy"))))
     if kind == "INTERVAL":
         return Column.of([each and _duration(*each) for each in array.to_pylist()])
     if "MAP(" in kind:
-        return convert.to_column(array.to_pylist(maps_as_pydicts="lossy"))
-    column = convert.to_column(array)
-    if "DATE" in kind or "TIME" in kind:
-        _check_range(column)
+        return to_column(array.to_pylist(maps_as_pydicts="lossy"))
+    column = to_column(array)
+    if ("DATE" in kind or "TIME" in kind) and pa.types.is_temporal(column.array.type):
+        # SQL has dates that Python lacks, such as infinity, and the time 24:00. These calls raise for those.
+        pc.min_max(column.array).as_py()
+        if pa.types.is_time(column.array.type):
+            column.array.to_pandas()  # to_pylist would wrap 24:00 round to 00:00
     return column
 
 
@@ -160,25 +164,16 @@ def _duration(months: int, days: int, nanoseconds: int) -> dt.timedelta:
     return dt.timedelta(days=30 * months + days, microseconds=nanoseconds // 1000)
 
 
-def _check_range(column: Column) -> None:
-    """SQL has dates that Python lacks, such as infinity, and the time 24:00. This raises for those."""
-    if pa.types.is_temporal(column.array.type):
-        pc.min_max(column.array).as_py()
-        if pa.types.is_time(column.array.type):
-            column.array.to_pandas()  # to_pylist would wrap 24:00 round to 00:00
-
-
-class Sandbox:
-    def __init__(self, connection: duckdb.DuckDBPyConnection, memory: int) -> None:
-        self.connection = connection
-        self.memory = memory
-        """The memory limit, in bytes."""
-        self.known: dict[str, list[str]] = {}
-        """The columns of each table, from which an error suggests a near name."""
-        self.blanks: dict[str, Arrays] = {}
-        """Each table that is registered, with no rows."""
-        self.read_errors: list[BaseException] = []
-        """What went wrong while DuckDB was being given a table's cells."""
+class Sandbox(Mutable, eq=False):
+    connection: duckdb.DuckDBPyConnection
+    memory: int
+    """The memory limit, in bytes."""
+    known: dict[str, list[str]] = {}
+    """The columns of each table, from which an error suggests a near name."""
+    blanks: dict[str, Arrays] = {}
+    """Each table that is registered, with no rows."""
+    read_errors: list[BaseException] = []
+    """What went wrong while DuckDB was being given a table's cells."""
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -195,17 +190,12 @@ class Sandbox:
         self.connection.register(name, Stream(pa.table(blank).schema, read, self.read_errors))
 
     def register_columns(
-        self,
-        name: str,
-        columns: Mapping[str, AnyColumn],
-        length: int,
-        arrays: Callable[[Rows, Frame], Arrays],
+        self, name: str, columns: _Columns, length: int, arrays: Callable[[Rows, Frame], Arrays]
     ) -> None:
         """`arrays` makes what DuckDB sees of a batch. No part is read until a scan comes to it."""
         with self.reading():
-            blank = arrays(
-                positions(0), Frame({each: cells.sliced(0, 0) for each, cells in columns.items()}, 0)
-            )
+            empty = Frame({each: cells.sliced(0, 0) for each, cells in columns.items()}, 0)
+            blank = arrays(positions(0), empty)
         if scanning.least_memory(columns.values()) > self.memory:
             raise MemoryError
         read = partial(scanning.scan, columns, length, most_bytes=self.memory // _BATCHES_IN_LIMIT)
@@ -242,10 +232,9 @@ def sandbox(
             Path(spill_folder).mkdir(parents=True, exist_ok=True)
             spill = stack.enter_context(tempfile.TemporaryDirectory(prefix="query-", dir=spill_folder))
         config = {**_SEALED, "memory_limit": f"{memory}B", "temp_directory": spill}
-        if one_thread:
-            config["threads"] = 1
-        elif (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
-            config["threads"] = affordable
+        threads = 1 if one_thread else max(1, memory // _THREAD_BYTES)
+        if one_thread or threads < (os.cpu_count() or 1):
+            config["threads"] = threads
         box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
         with _our_errors(box, memory_limit):
             _seal(box.connection)
@@ -288,9 +277,7 @@ def _our_errors(box: Sandbox, memory_limit: str) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
-        if box.read_errors:
-            raise box.read_errors[0] from None
-        raise _translated(error, box, memory_limit) from None
+        raise (box.read_errors[0] if box.read_errors else _translated(error, box, memory_limit)) from None
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
             raise KeyboardInterrupt from None
@@ -334,9 +321,8 @@ def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> 
         yield
     except (duckdb.Error, pa.ArrowException, OSError):
         if expired.is_set():
-            raise ArgumentError(
-                f"the query ran past its time limit of {timeout:g} s; narrow it, or raise timeout"
-            ) from None
+            problem = f"the query ran past its time limit of {timeout:g} s"
+            raise ArgumentError(f"{problem}; narrow it, or raise timeout") from None
         raise
     finally:
         done.set()
@@ -346,23 +332,18 @@ def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> 
 def _translated(error: Exception, box: Sandbox, memory_limit: str) -> TableVaultError:
     message = printable(str(error)).partition("\nStack Trace:")[0].strip()
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
-        return ArgumentError(
-            f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"
-        ).advising("memory_limit")
-    if (
-        isinstance(error, duckdb.BinderException)
-        and box.known
-        and (missing := _MISSING_COLUMN.search(message))
-    ):
+        problem = f"the query needs more than its memory limit of {memory_limit}"
+        return ArgumentError(f"{problem}; narrow it, or raise memory_limit").advising("memory_limit")
+    missing = _MISSING_COLUMN.search(message)
+    if missing and box.known and isinstance(error, duckdb.BinderException):
         names = [name for columns in box.known.values() for name in columns]
         if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):
             return no_column(missing[1], box.known, names)
     mixed = [name for blank in box.blanks.values() for name, cells in blank.items() if cells.type == _JSON]
     if mixed and (misused := _GIVEN_JSON.search(message)):
-        return ArgumentError(
-            f"{misused[1]} cannot take values of mixed types, such as numbers beside empty text, "
-            f'which "{mixed[0]}" has. Write try_cast({mixed[0]} AS double), or declare it in dtypes'
-        )
+        problem = f"{misused[1]} cannot take values of mixed types, such as numbers beside empty text"
+        advice = f"Write try_cast({mixed[0]} AS double), or declare it in dtypes"
+        return ArgumentError(f'{problem}, which "{mixed[0]}" has. {advice}')
     return ArgumentError(f"the query cannot be run. {_REWRITTEN.sub('', message)}")
 
 

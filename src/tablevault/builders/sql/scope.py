@@ -77,10 +77,8 @@ class SelectScope(Mutable):
             given = [{"name": "", "expression": reference(*path)}, *given]
             node = {**node, "schema": "", "catalog": "", "qualified_name": {"path": [name]}}
         if name == "struct_pack":  # a field is named after its column
-            given = [
-                {**each, "name": each["name"] or each["expression"].get("column_names", [""])[-1]}
-                for each in given
-            ]
+            names = [each["name"] or each["expression"].get("column_names", [""])[-1] for each in given]
+            given = [{**each, "name": field} for each, field in zip(given, names, strict=True)]
         return {**node, "arguments": given}
 
     def _name(self, names: list[str], is_usable: Usable) -> Node:

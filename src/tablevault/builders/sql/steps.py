@@ -5,29 +5,10 @@ A step that reads many rows at once takes them in a fixed order, so that its res
 
 from collections.abc import Sequence
 
+from tablevault.builders.sql import relation, syntax
 from tablevault.builders.sql.classify import IN_ROW_ORDER, ORDER_FREE, PICKING, is_aggregate, is_unnest
-from tablevault.builders.sql.relation import (
-    Dependencies,
-    QueryCell,
-    Relation,
-    Sort,
-    as_conditions,
-    cells_in,
-    gathered,
-    least,
-    order_by,
-    uses_of,
-)
-from tablevault.builders.sql.syntax import (
-    Node,
-    UntraceableError,
-    arguments,
-    find_all,
-    rewrite,
-    shape,
-    whole_number,
-    with_arguments,
-)
+from tablevault.builders.sql.relation import QueryCell, Relation, Sort, cells_in, least, uses_of
+from tablevault.builders.sql.syntax import Node, UntraceableError, arguments, find_all, rewrite, shape
 
 _RANKS = ("rank", "dense_rank", "rank_dense", "percent_rank", "cume_dist")
 _BY_POSITION = ("row_number", "ntile", "lead", "lag", "fill")
@@ -82,7 +63,7 @@ def keep(rows: Relation, parts: Sequence[Node]) -> None:
     """Keep the rows for which all of `parts` hold."""
     condition, failures = loosened(rows, parts)
     rows.become(f"SELECT * FROM {rows.sql} WHERE {condition}")
-    rows.conditions += as_conditions(uses_of(cells_in(list(parts))))
+    rows.conditions += relation.as_conditions(uses_of(cells_in(list(parts))))
     rows.put_in_doubt(failures)
     for one, other in equalities(parts):
         rows.keys.equate(one, other)
@@ -93,9 +74,9 @@ def keep(rows: Relation, parts: Sequence[Node]) -> None:
 
 def _held_to_one_number(part: Node) -> QueryCell | None:
     """The column in a condition that only one row number can meet, such as `n = 1` or `n < 2`."""
-    if part["type"] == "COMPARE_EQUAL" and whole_number(part["left"]) is not None:
+    if part["type"] == "COMPARE_EQUAL" and syntax.whole_number(part["left"]) is not None:
         return plain_cell(part["right"])
-    number = whole_number(part["right"]) if part["class"] == "COMPARISON" else None
+    number = syntax.whole_number(part["right"]) if part["class"] == "COMPARISON" else None
     is_first = (part["type"], number) in (("COMPARE_LESSTHANOREQUALTO", 1), ("COMPARE_LESSTHAN", 2))
     is_equal = part["type"] == "COMPARE_EQUAL" and number is not None
     return plain_cell(part["left"]) if is_first or is_equal else None
@@ -120,8 +101,7 @@ def unnest(rows: Relation, lists: Sequence[Node]) -> list[tuple[QueryCell, Query
 
 
 def lift_unnests(rows: Relation, nodes: list[Node]) -> list[Node]:
-    calls = {shape(call): call for call in find_all(nodes, is_unnest)}
-    if not calls:
+    if not (calls := {shape(call): call for call in find_all(nodes, is_unnest)}):
         return nodes
     if any(len(call["arguments"]) != 1 or find_all(call["arguments"], is_unnest) for call in calls.values()):
         raise UntraceableError("unnest of more than one level")
@@ -137,17 +117,15 @@ def limit(rows: Relation, modifier: Node) -> None:
     named = find_all(list(bounds.values()), lambda node: node["class"] in ("SUBQUERY", "COLUMN_REF"))
     if modifier.get("limit_type") != "ROW_COUNT" or named:
         raise UntraceableError("a LIMIT that is not a fixed number of rows")
-    clause = order_by(rows.order)
+    clause = relation.order_by(rows.order)
     clause += "".join(f" {word} {rows.context.printer.text(node)}" for word, node in bounds.items() if node)
-    rows.conditions += as_conditions(uses_of(rows.sorted_by))
+    rows.conditions += relation.as_conditions(uses_of(rows.sorted_by))
     rows.put_in_doubt(cell.failed for cell in rows.sorted_by)
     if rows.doubt is None:
         rows.become(f"SELECT * FROM {rows.sql}{clause}")
         return
-    rows.become(
-        f"(SELECT * FROM {rows.sql} WHERE {rows.doubt} IS NULL{clause}) "
-        f"UNION ALL SELECT * FROM {rows.sql} WHERE {rows.doubt} IS NOT NULL"
-    )
+    sure = f"SELECT * FROM {rows.sql} WHERE {rows.doubt} IS NULL{clause}"
+    rows.become(f"({sure}) UNION ALL SELECT * FROM {rows.sql} WHERE {rows.doubt} IS NOT NULL")
     rows.columns = rows.fail_columns(rows.columns, rows.doubt)
 
 
@@ -162,7 +140,7 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
     grouped = list(dict.fromkeys(name for key in keys for name in (key.value, key.failed) if name))
     selected = {name: name for name in grouped}
     selected |= {key.origin: f"min({key.origin})" for key in keys if key.origin}
-    selected |= {link: gathered(link, many) for link, many in rows.links.items()}
+    selected |= {link: relation.gathered(link, many) for link, many in rows.links.items()}
 
     def select(expression: str) -> str:
         selected[name := context.name()] = expression
@@ -174,11 +152,8 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
         if call["function_name"].lower() in IN_ROW_ORDER:
             read += rows.sorted_by
         failure = least([rows.doubt, *(cell.failed for cell in read)])
-        cell = QueryCell(
-            select(context.printer.text(_ordered(rows, call))),
-            uses_of(read) or tuple(rows.counted),
-            failure and select(f"min({failure})"),
-        )
+        value = select(context.printer.text(_ordered(rows, call)))
+        cell = QueryCell(value, uses_of(read) or tuple(rows.counted), failure and select(f"min({failure})"))
         if picked := _picked(rows, call):
             cell = cell.but(copies=arguments(call)[0]["cell"].copies, origin=select(picked))
         cells.append(cell)
@@ -191,9 +166,9 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
         cells = [cell.but(failed=rows.add_failure([cell.failed, ungrouped])) for cell in cells]
         rows.step()
     rows.links = dict.fromkeys(rows.links, True)
-    rows.conditions += as_conditions(uses_of(keys))
+    rows.conditions += relation.as_conditions(uses_of(keys))
     rows.sorts, rows.sorted_by, rows.ties = [], [], [Sort(name) for name in grouped]
-    rows.keys = Dependencies([key.value for key in keys])
+    rows.keys = relation.Dependencies([key.value for key in keys])
     rows.keys.add(rows.keys.identity, [cell.value for cell in cells])
     return cells
 
@@ -203,22 +178,19 @@ def _with_plain_arguments(rows: Relation, call: Node) -> Node:
     if call["filter"] or call["distinct"]:
         return call
     given = [compute(rows, [each])[0].node if cells_in(each) else each for each in arguments(call)]
-    return with_arguments(call, given)
+    return syntax.with_arguments(call, given)
 
 
 def _ungrouped_failure(rows: Relation, source: str, keys: Sequence[QueryCell]) -> str | None:
     """A column with the failure of a row of `source` that has a failed key, and might belong here."""
-    failure = least(key.failed for key in keys)
-    if failure is None:
+    if (failure := least(key.failed for key in keys)) is None:
         return None
-    known = ", ".join(
-        f"{key.value} AS key{at}, {key.failed or 'NULL'} AS failed{at}" for at, key in enumerate(keys)
-    )
-    fits = " AND ".join(
-        f"(failed{at} IS NOT NULL OR key{at} IS NOT DISTINCT FROM {key.value})" for at, key in enumerate(keys)
-    )
-    failed_keys = f"SELECT {known}, {failure} AS failure FROM {source} WHERE {failure} IS NOT NULL"
-    name = rows.add(f"(SELECT min(failure) FROM ({failed_keys}) WHERE {fits})")
+    known, fits = [], []
+    for at, key in enumerate(keys):
+        known.append(f"{key.value} AS key{at}, {key.failed or 'NULL'} AS failed{at}")
+        fits.append(f"(failed{at} IS NOT NULL OR key{at} IS NOT DISTINCT FROM {key.value})")
+    failed_keys = f"SELECT {', '.join(known)}, {failure} AS failure FROM {source} WHERE {failure} IS NOT NULL"
+    name = rows.add(f"(SELECT min(failure) FROM ({failed_keys}) WHERE {' AND '.join(fits)})")
     rows.step()
     return name
 
@@ -251,7 +223,7 @@ def _picked(rows: Relation, call: Node) -> str | None:
     if name not in PICKING or len(given) > 2:
         return None
     origin = printer.parse(f"CASE WHEN {cell.value} IS NOT NULL THEN {cell.origin} END")
-    return printer.text(with_arguments(_ordered(rows, call), [origin, *given[1:]]))
+    return printer.text(syntax.with_arguments(_ordered(rows, call), [origin, *given[1:]]))
 
 
 def lift_groups(rows: Relation, keys: list[Node], nodes: list[Node]) -> list[Node]:
@@ -311,7 +283,7 @@ def _ordered_window(rows: Relation, node: Node) -> Node:
         return {**node, "arg_orders": node["arg_orders"] + _inner_order(rows, node)}
     # Sorting each moving frame would take quadratic time. One thread adds up sorted rows the same way.
     rows.context.needs_one_thread = True
-    rows.become(f"SELECT * FROM {rows.sql}{order_by(rows.order)}")
+    rows.become(f"SELECT * FROM {rows.sql}{relation.order_by(rows.order)}")
     return node
 
 

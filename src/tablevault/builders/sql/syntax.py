@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import duckdb
+from duckdb import DuckDBPyConnection
 
 from tablevault.errors import ArgumentError
 from tablevault.values.records import Mutable
@@ -97,14 +98,11 @@ def conjuncts(node: Node) -> list[Node]:
 
 
 def whole_number(node: Node) -> int | None:
-    if node["class"] == "CONSTANT" and node["literal"]["kind"] == "INTEGER":
-        return int(node["literal"]["text"])
-    return None
+    is_whole = node["class"] == "CONSTANT" and node["literal"]["kind"] == "INTEGER"
+    return int(node["literal"]["text"]) if is_whole else None
 
 
-def _tree_of(
-    connection: duckdb.DuckDBPyConnection, text: str, refusal: str = "the query cannot be run. {}"
-) -> Node:
+def _tree_of(connection: DuckDBPyConnection, text: str, refusal: str = "the query cannot be run. {}") -> Node:
     ((answer,),) = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [text]).fetchall()
     parsed = json.loads(answer)
     if parsed["error"]:
@@ -115,7 +113,7 @@ def _tree_of(
 class Printer:
     """Turns expressions into text and back, with DuckDB's own rules."""
 
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
+    def __init__(self, connection: DuckDBPyConnection) -> None:
         self._connection = connection
         self._select = _tree_of(connection, "SELECT 1")
 
@@ -251,7 +249,7 @@ def split_name(name: str) -> tuple[str, str | None]:
     return (match[1].strip(), match[2].strip()) if match else (name, None)
 
 
-def parse_query(connection: duckdb.DuckDBPyConnection, text: str) -> Query:
+def parse_query(connection: DuckDBPyConnection, text: str) -> Query:
     """Raises DuckDB's own error for bad syntax."""
     if [each.type for each in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
         hint = "; a PIVOT must list its values with IN" if "pivot" in text.lower() else ""
