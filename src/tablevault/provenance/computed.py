@@ -45,18 +45,14 @@ def computed_cells(
     """For each row of `under`: the value, or else the `Failure`, that the cell has without its correction."""
     builder = instance.info.maker(column)
     has_calls = builder and not builder.index and (builder.segments or builder.type != "CopyBuilder")
-    asked = [row for row, each in under.items() if has_calls and not is_by_hand(each)]
-    recorded = _recorded(store, instance, builder, column, asked) if builder and asked else {}
+    asked = {row: each for row, each in under.items() if has_calls and not is_by_hand(each)}
+    recorded = _recorded(store, instance, builder, column, list(asked)) if builder and asked else {}
     found = {}
     for row, correction in under.items():
         if row in recorded:
             found[row] = recorded[row]
-        elif prediction_under(builder, correction):
-            found[row] = tagged.decode(correction.replaced.encode())
-        elif correction.failure:
-            found[row] = Failure(correction.failure)
-        elif has_calls and not is_by_hand(correction):
-            found[row] = NOT_COMPUTED
+        elif (correction.failure or row in asked) and not prediction_under(builder, correction):
+            found[row] = Failure(correction.failure) if correction.failure else NOT_COMPUTED
         else:
             found[row] = tagged.decode(correction.replaced.encode())
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo, Trace
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.values.records import Record
 
 COPY, EXPLODE = "create_data_table_from_table", "explode"
@@ -33,7 +33,9 @@ def flows(info: InstanceInfo) -> Iterator[Flow]:
         source = (info.table_id, info.id) if edge.table == SELF else (edge.table_id, edge.instance_id)
         if builder and builder.trace and edge.field == "query":
             for column in (each for each in builder.trace.columns if each in info.columns):
-                for name in _traced_columns(builder.trace, column, edge):
+                reads = [*builder.trace.columns[column], *builder.trace.conditions]
+                own = (read for read in reads if (read.table, read.selector) == (edge.table, edge.selector))
+                for name in dict.fromkeys(name for read in own for name in read.columns):
                     yield Flow(column, edge, name, *source)
             continue
         made = [column.name for column in info.schema if edge.builder in (None, column.builder)]
@@ -44,10 +46,3 @@ def flows(info: InstanceInfo) -> Iterator[Flow]:
             for name in edge.columns:
                 if column not in copied or name == column or name not in copied:
                     yield Flow(column, edge, name, *source)
-
-
-def _traced_columns(trace: Trace, column: str, edge: Edge) -> list[str]:
-    """Those of an edge's source that a query read for one column of its result."""
-    reads = [*trace.columns[column], *trace.conditions]
-    own = (read for read in reads if (read.table, read.selector) == (edge.table, edge.selector))
-    return list(dict.fromkeys(name for read in own for name in read.columns))

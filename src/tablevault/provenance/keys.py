@@ -26,10 +26,8 @@ def find_row(instance: Instance, key: Any) -> int:
         value = _plain_key(key)
         place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
         if type(place) is not int or not 0 <= place < count:
-            raise NotFoundError(
-                f'table "{table}" has no primary key, so give a position '
-                f"from 0 to {count - 1}, not {shorten(key)}"
-            )
+            needed = f"a position from 0 to {count - 1}"
+            raise NotFoundError(f'table "{table}" has no primary key, so give {needed}, not {shorten(key)}')
         return place
     columns, wanted = instance.stored_key(), [Column.of([part]) for part in key_parts(table, names, key)]
     if (row := int(find_rows(columns, wanted)[0])) < 0:
@@ -120,10 +118,8 @@ def key_parts(table: str, names: Sequence[str], key: Any) -> list[Any]:
     value = _plain_key(key)
     parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
     if len(parts) != len(names):
-        raise KeyLengthError(
-            f'the key of "{table}" is ({", ".join(names)}), '
-            f"so it takes {len(names)} value(s), not {shorten(key)}"
-        )
+        fact = f'the key of "{table}" is ({", ".join(names)})'
+        raise KeyLengthError(f"{fact}, so it takes {len(names)} value(s), not {shorten(key)}")
     return [None if type(part) is float and part != part else part for part in parts]  # pandas' null is NaN
 
 

@@ -23,7 +23,7 @@ from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.store.instances import Instance
 from tablevault.store.records import QUERY_FIELD, BuilderInfo, Edge, InstanceInfo, Read, Trace
 from tablevault.store.tombstones import forgotten_keys
-from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Rows, as_rows, positions
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import find_rows
 from tablevault.values.lazy import pc
@@ -31,6 +31,7 @@ from tablevault.values.records import Record
 
 CONDITION_FIELD = "condition"
 
+Options = Mapping[str, Any]
 Lost = Callable[[Instance, Sequence[str]], Rows]
 """The rows of an instance that have lost a cell in some columns, or are gone altogether."""
 
@@ -141,7 +142,7 @@ class ListedMap(RowMap, frozen=True, kw_only=True):
         """Each row, beside each of its source rows."""
         is_single = pa.types.is_integer(numbers.type)
         owners = positions(len(numbers)) if is_single else pc.list_parent_indices(numbers).to_numpy()
-        rows = (numbers if is_single else numbers.flatten()).cast(pa.int64()).fill_null(-1).to_numpy()
+        rows = as_rows(numbers if is_single else numbers.flatten())
         return owners[rows >= 0].astype(np.int64), rows[rows >= 0]
 
 
@@ -174,16 +175,18 @@ def query_maps(
     for column, read in [*values, *((None, read) for read in trace.conditions)]:
         edge, cells = whole(read)
         # A key of the same name may come from another row, as in a join of a table with itself.
-        has_key = all(
-            [(r.columns, r.rows) for r in trace.columns.get(name, ())] == [([name], read.rows)]
-            for name in edge.primary_key
-        )
+        key = {name: [(r.columns, r.rows) for r in trace.columns.get(name, ())] for name in edge.primary_key}
+        has_key = all(found == [([name], read.rows)] for name, found in key.items())
+        role = "condition" if column is None else "key" if column in reader.primary_key else "value"
+        deciding = (e for e in trace.conditions if (e.table, e.selector) == (read.table, read.selector))
+        if role == "key" and set(read.columns) <= {name for each in deciding for name in each.columns}:
+            role = "group"
         field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
         facts: dict[str, Any] = {
             "read": cells.but(field=field, columns=read.columns),
             "edges": [edge],
             "feeds": [] if column is None else [column],
-            "role": "condition" if column is None else _role(trace, read, column in reader.primary_key),
+            "role": role,
             "is_local": bool(trace.is_local_to_groups),
             "is_keyed": read.rows is not None and has_key,
         }
@@ -191,20 +194,8 @@ def query_maps(
         yield ListedMap(numbers=numbers[read.rows].combine_chunks(), **facts) if is_known else RowMap(**facts)
 
 
-def _role(trace: Trace, read: Read, is_key: bool) -> str:
-    if not is_key:
-        return "value"
-    deciding = (e for e in trace.conditions if (e.table, e.selector) == (read.table, read.selector))
-    return "group" if set(read.columns) <= {name for each in deciding for name in each.columns} else "key"
-
-
 def copy_maps(
-    cache: InstanceCache,
-    reader: Instance,
-    builder: BuilderInfo,
-    table: RowMap,
-    options: Mapping[str, Any],
-    rows: Rows,
+    cache: InstanceCache, reader: Instance, builder: BuilderInfo, table: RowMap, options: Options, rows: Rows
 ) -> list[RowMap]:
     """For a built-in function that makes each row from one of `table`. `options` are its other arguments."""
     read, info = table.sources(0)[0], reader.info
@@ -219,10 +210,8 @@ def copy_maps(
     has_moved = builder.settings.get("keep_old") or info.by_hand or info.unsettled
     make: Callable[..., RowMap] | None = None
     if not (has_moved or forgotten_keys(cache.store, reader.table) or (exploded and is_unique)):
-        behind = source.kept(
-            ("rows given", read.reference, repr(options)),
-            lambda: _rows_given(source, selected, options, exploded),
-        )
+        key = ("rows given", read.reference, repr(options))
+        behind = source.kept(key, lambda: _rows_given(source, selected, options, exploded))
         make = partial(ListedMap, numbers=pa.array(behind[rows])) if len(behind) == info.rows else None
     if make is None and names:
         keys = [own.stored(name).take(rows) for name in names]
@@ -230,20 +219,16 @@ def copy_maps(
     if make is None:
         return [RowMap(read=read, edges=table.edges, role="key", feeds=builder.columns)]
     is_local = options.get("nrows") is None and len(table.edges) == 1 and not table.positional
-    return [
-        make(
-            read=read.but(columns=[origin]),
-            edges=table.edges[:1],
-            feeds=[name],
-            role="key" if name in info.primary_key or origin == exploded else "value",
-            is_local=is_local,
-        )
-        for name, origin in came_from.items()
-    ]
+    make = partial(make, edges=table.edges[:1], is_local=is_local)
+    maps = []
+    for name, origin in came_from.items():
+        role = "key" if name in info.primary_key or origin == exploded else "value"
+        maps.append(make(read=read.but(columns=[origin]), feeds=[name], role=role))
+    return maps
 
 
 def _source_columns(
-    builder: BuilderInfo, arguments: Mapping[str, Any], read: Sequence[str]
+    builder: BuilderInfo, arguments: Options, read: Sequence[str]
 ) -> tuple[dict[str, str], str | None]:
     """The source column of each of the builder's columns, and the one that it explodes."""
     gave = {name: name for name in read}
@@ -257,7 +242,7 @@ def _source_columns(
     return {name: gave[each] for name, each in zip(made, given, strict=True)}, exploded
 
 
-def _rows_given(source: Source, rows: Rows, options: Mapping[str, Any], exploded: str | None) -> Rows:
+def _rows_given(source: Source, rows: Rows, options: Options, exploded: str | None) -> Rows:
     """The source row of each row that the function gives."""
     if exploded:
         return np.repeat(rows, _counts(source.stored(exploded), rows))

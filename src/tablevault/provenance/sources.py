@@ -52,28 +52,19 @@ def source_so_far(
     """What `self` reads: the columns that an instance has so far, and `more` that are being made."""
     info = instance.info
     with_files = [*(each.name for each in info.schema if each.encoding == "artifact"), *artifacts]
-    return Source(
-        info.table, info.rows, [*info.columns, *more], info.primary_key, instance.stored, with_files
-    )
+    names = [*info.columns, *more]
+    return Source(info.table, info.rows, names, info.primary_key, instance.stored, with_files)
 
 
 def edge_of(builder: str | None, place: str, use: Use, own: Mapping[str, ColumnInfo] = {}) -> Edge:
     """`own` has the columns of the instance being made. One that is not made yet is left out."""
-    source, key = use.source, tuple(use.source.primary_key)
-    edge = Edge(
-        builder=builder,
-        field=place,
-        reference=use.reference,
-        table=SELF,
-        columns={},
-        primary_key=key,
-        whole=use.whole,
-    )
+    source = use.source
+    edge = Edge(builder=builder, field=place, reference=use.reference, table=SELF, columns={})
+    edge = edge.but(primary_key=tuple(source.primary_key), whole=use.whole)
     if isinstance(source, InstanceSource):
         info, own = source.instance.info, source.instance.info.columns
-        edge = edge.but(
-            table=source.written, table_id=info.table_id, selector=source.selector, instance_id=info.id
-        )
+        edge = edge.but(table=source.written, selector=source.selector)
+        edge = edge.but(table_id=info.table_id, instance_id=info.id)
     elif source.name.startswith("_"):
         return edge.but(table=source.name, columns={name: source.column(name).digest for name in use.columns})
     return edge.but(columns={name: own[name].digest for name in use.columns if name in own})

@@ -11,23 +11,16 @@ import pyarrow as pa
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import CallPlace, Resolved, Selection
+from tablevault.builders.references.resolved import FIRST, Resolved, Selection
 from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import parse_text, parse_value
+from tablevault.builders.references.syntax import Part, parse_text, parse_value
 from tablevault.builders.spec import FEATURES, split_off
 from tablevault.errors import NotFoundError, TableReferenceError, counted
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
+from tablevault.provenance import row_maps
 from tablevault.provenance.flows import passes_rows_on
-from tablevault.provenance.row_maps import (
-    ReferenceMap,
-    RowMap,
-    SourceCells,
-    copy_maps,
-    query_edge,
-    query_maps,
-    whole_columns,
-)
+from tablevault.provenance.row_maps import ReferenceMap, RowMap, SourceCells, copy_maps, whole_columns
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store import records
 from tablevault.store.instances import Instance
@@ -36,7 +29,6 @@ from tablevault.values.records import Record
 
 WHEN_FIELD = "when"
 _TABLE_FIELD = "arguments.df"
-_ONE = positions(1)
 _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""
 
@@ -47,7 +39,7 @@ class _Input(Record, frozen=True):
     name: str
     """The argument's."""
     field: str
-    part: syntax.Part
+    part: Part
     is_in_mapping: bool
     """One reference gives all the arguments, and this is one of them."""
 
@@ -72,7 +64,7 @@ class StoredBuilder:
         self.file = self.file.but(fields=self.file.fields | (builder.written_out if builder else {}))
         self.fields = dict(self.file.fields)
         """As they are written, without a cascade's features."""
-        self.features: syntax.Part | None = None
+        self.features: Part | None = None
         if builder and FEATURES[0] in builder.settings:
             self.fields[FEATURES[0]], named = split_off(self.fields[FEATURES[0]], FEATURES[1])
             self.features = parse_value(named[FEATURES[1]]) if named else None
@@ -82,10 +74,8 @@ class StoredBuilder:
         made_before = [column for each in earlier for column in each.columns if column in known]
         self._resolver = Resolver(self._find, builder.keywords if builder else {}, own, made_before)
         if builder and builder.index:
-            parts = [each.part for each in self._inputs()]
-            self._resolver.avoid_failed_cells(
-                parts, passes_them_on=builder.passes_failures_on, key=info.primary_key
-            )
+            parts, key = [each.part for each in self._inputs()], info.primary_key
+            self._resolver.avoid_failed_cells(parts, passes_them_on=builder.passes_failures_on, key=key)
 
     def _find(self, name: str, selector: str | None) -> Source:
         edges = (edge for edge in self._edges if (edge.table, edge.selector) == (name, selector))
@@ -108,10 +98,9 @@ class StoredBuilder:
     def takes_position(self) -> bool:
         """Whether an argument has the row's position itself, and not just a cell that was found by it."""
 
-        def has(part: syntax.Part) -> bool:
-            if isinstance(part, syntax.Reference):
-                return False
-            return isinstance(part, syntax.Position) or any(map(has, syntax.children(part)))
+        def has(part: Part) -> bool:
+            inner = [] if isinstance(part, syntax.Reference) else syntax.children(part)
+            return isinstance(part, syntax.Position) or any(map(has, inner))
 
         return any(has(each.part) for each in self._inputs())
 
@@ -122,7 +111,7 @@ class StoredBuilder:
                 self._resolver.check(each.part)
         return list(self._resolver.uses)
 
-    def own_inputs(self, rows: Rows) -> Iterator[tuple[syntax.Part, Resolved | None]]:
+    def own_inputs(self, rows: Rows) -> Iterator[tuple[Part, Resolved | None]]:
         """Each reference that depends on the row, and what it gave for `rows`, if that is still known."""
         for given in self._inputs():
             parts = given.part.items if isinstance(given.part, syntax.Items) else syntax.pieces(given.part)
@@ -147,11 +136,11 @@ class StoredBuilder:
                 if given.is_in_mapping:
                     arguments[given.name] = self._resolver.constant(given.part, unwrap=True)[given.name]
                 else:
-                    delivery = CallPlace(operation=self._resolver.keywords.get("id", "~id~"))
-                    arguments[given.name] = _plain(next(iter(resolved.values(_ONE, delivery))))
+                    (value,) = resolved.values(FIRST, self._resolver.delivery)
+                    arguments[given.name] = _plain(value)
         return arguments
 
-    def cells(self, place: str, part: syntax.Part, row: int) -> list[SourceCells]:
+    def cells(self, place: str, part: Part, row: int) -> list[SourceCells]:
         """Those that one field read for one row."""
         maps = self._maps(place, part, np.array([row], np.int64))
         return [cells for each in maps for cells in each.sources(0)]
@@ -195,17 +184,18 @@ class StoredBuilder:
             numbers = pa.table({})
 
         def whole(read: records.Read) -> tuple[records.Edge, SourceCells]:
-            edge = query_edge(instance.info, builder, read)
+            edge = row_maps.query_edge(instance.info, builder, read)
             cells, found = whole_columns(self._cache, edge), self._source_of(edge)
             return edge, cells.but(instance=found, rows=positions(found.info.rows)) if found else cells
 
-        return query_maps(trace, instance.info, numbers.take(rows) if numbers.num_columns else numbers, whole)
+        wanted = numbers.take(rows) if numbers.num_columns else numbers
+        return row_maps.query_maps(trace, instance.info, wanted, whole)
 
     def dependencies(self) -> list[SourceCells]:
         declared = sorted({edge.reference for edge in self._edges if edge.field == "dependencies"})
         return [cells for text in declared for cells in self.cells("dependencies", parse_value(text), 0)]
 
-    def _maps(self, place: str, part: syntax.Part, rows: Rows) -> Iterator[RowMap]:
+    def _maps(self, place: str, part: Part, rows: Rows) -> Iterator[RowMap]:
         """Each reference is resolved by itself, so that one deleted source hides no other."""
         if not isinstance(part, syntax.Reference | syntax.OwnKey):
             yield from self._inner_maps(place, part, rows)
@@ -215,22 +205,15 @@ class StoredBuilder:
         texts = [each.text for each in syntax.walk(part) if isinstance(each, syntax.Reference)]
         in_field = [edge for edge in self._edges if edge.field == place]
         edges = [e for name in dict.fromkeys([text, *texts]) for e in in_field if e.reference == name]
-        facts: dict[str, Any] = {}
-        if self._builder and syntax.varies(part):
-            facts = {"role": "value", "feeds": self._builder.columns}
+        builder = self._builder if syntax.varies(part) else None
+        facts: dict[str, Any] = {"role": "value", "feeds": builder.columns} if builder else {}
         is_there = all(edge.table == records.SELF or self._source_of(edge) for edge in edges)
         if is_there and (resolved := self._resolve(part, rows)):
             uses = (use for use in self._resolver.uses if use.by_position and use.reference in texts)
             others = [of for use in uses if (of := instance_of(use.source)) and of.info.id != info.id]
-            yield ReferenceMap(
-                read=SourceCells(place, text, instance.table.name, (), None),
-                edges=edges,
-                resolved=resolved,
-                positional=others,
-                has_moved=bool(info.unsettled or info.by_hand),
-                is_local=not others,
-                **facts,
-            )
+            read = SourceCells(place, text, instance.table.name, (), None)
+            facts |= {"is_local": not others, "has_moved": bool(info.unsettled or info.by_hand)}
+            yield ReferenceMap(read=read, edges=edges, resolved=resolved, positional=others, **facts)
         elif isinstance(part, syntax.Reference):
             for edge in (each for each in edges if each.reference == text):
                 # An edge lists the columns that were asked for, and then those that found the row.
@@ -241,17 +224,17 @@ class StoredBuilder:
                 yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
             yield from self._inner_maps(place, part, rows)
 
-    def _inner_maps(self, place: str, part: syntax.Part, rows: Rows) -> Iterator[RowMap]:
+    def _inner_maps(self, place: str, part: Part, rows: Rows) -> Iterator[RowMap]:
         for inner in syntax.children(part):
             if not (isinstance(part, syntax.Reference) and isinstance(inner, syntax.OwnKey)):
                 yield from self._maps(place, inner, rows)
 
-    def _resolve(self, part: syntax.Part, rows: Rows) -> Resolved | None:
+    def _resolve(self, part: Part, rows: Rows) -> Resolved | None:
         with suppress(TableReferenceError):
             return None if self._is_exact and self._has_changed(part) else self._resolver.resolve(part, rows)
         return None
 
-    def _has_changed(self, part: syntax.Part) -> bool:
+    def _has_changed(self, part: Part) -> bool:
         """In an edit, own cells and positions may not be those that the builder saw."""
         info = self._instance.info
         if not info.edited:
@@ -274,9 +257,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, pd.Series) else value
 
 
-def selections_in(
-    parts: Iterable[syntax.Part], resolver: Resolver, rows: Rows
-) -> Iterator[tuple[str, Selection]]:
+def selections_in(parts: Iterable[Part], resolver: Resolver, rows: Rows) -> Iterator[tuple[str, Selection]]:
     """For `VerdictSources.selections`, from a builder's inputs."""
     for part in (inner for each in parts for inner in syntax.walk(each)):
         if isinstance(part, syntax.Reference) and syntax.varies(part):

@@ -83,7 +83,9 @@ class VerdictSources(Mutable):
 
     def digests(self, table_id: str, column: str, keys: Sequence[str]) -> Iterator[tuple[str, str | None]]:
         """Each key, with the digest of its cell in each column that stands for this one today."""
-        for source in self._sources(table_id):
+        used = dict.fromkeys(use.source for use in self.uses)
+        read = [each for each in used if (found := instance_of(each)) and found.table.id == table_id]
+        for source in [self.own, *read] if table_id == self.table_id else read or self.current(table_id):
             for name in self._names_today(source, column):
                 rows = rows_with_keys(source, keys)
                 if growing := source.growing.get(name):
@@ -91,11 +93,6 @@ class VerdictSources(Mutable):
                 yield from zip(keys, cell_digests(source, name, rows), strict=True)
                 table = SELF if source is self.own else source.name
                 self.looked_at[Use(f"<<{table}>>", source, (name,), False)] = None
-
-    def _sources(self, table_id: str) -> list[Source]:
-        sources = dict.fromkeys(use.source for use in self.uses)
-        read = [each for each in sources if (found := instance_of(each)) and found.table.id == table_id]
-        return [self.own, *read] if table_id == self.table_id else read or self.current(table_id)
 
     def _names_today(self, source: Source, column: str) -> list[str]:
         """The columns of a source that have, or once had, this name.
@@ -124,12 +121,10 @@ def holds(cases: Sequence[Case], sources: VerdictSources) -> list[bool]:
     asked: dict[tuple[str, str], set[str]] = defaultdict(set)
     for cell in (cell for verdict, _ in cases for cell in verdict.judged):
         asked[cell.table_id, cell.column].add(cell.key)
-    now = {
-        Judged(table_id, key, column, digest)
-        for (table_id, column), keys in asked.items()
-        for key, digest in sources.digests(table_id, column, sorted(keys))
-        if digest
-    }
+    now: set[Judged] = set()
+    for (table_id, column), keys in asked.items():
+        digests = sources.digests(table_id, column, sorted(keys))
+        now.update(Judged(table_id, key, column, digest) for key, digest in digests if digest)
     grown = set(_with_new_rows(cases, sources)) if cases else set()
     return [now.issuperset(verdict.judged) and at not in grown for at, (verdict, _) in enumerate(cases)]
 
@@ -236,10 +231,8 @@ def report_orphans(
     notes = []
     for name, count in counts.items():
         which = "that name" if had[name] == name else f'its former name, "{name}",'
-        text = (
-            f'the column "{had[name]}" is gone, and with it {counted(count, "correction")}. They are kept in '
-            f"_corrections, and apply again if a column of {which} returns"
-        )
+        loss = f'the column "{had[name]}" is gone, and with it {counted(count, "correction")}'
+        text = f"{loss}. They are kept in _corrections, and apply again if a column of {which} returns"
         notes.append(Note(NoteKind.ORPHANED, text))
         warn(f"{previous and previous.table}: {text}")
     return notes

@@ -25,15 +25,8 @@ Rows = NDArray[np.int64]
 CHUNK = 16_384
 """How many rows become Python objects at a time."""
 _MAX_NESTING = 6
-_SIMPLE = {
-    bool: pa.bool_(),
-    int: pa.int64(),
-    float: pa.float64(),
-    str: pa.large_string(),
-    bytes: pa.large_binary(),
-    dt.date: pa.date32(),
-    dt.timedelta: pa.duration("us"),
-}
+SIMPLE_TYPES = {bool: pa.bool_(), str: pa.large_string(), bytes: pa.large_binary(), dt.date: pa.date32()}
+_SIMPLE = {**SIMPLE_TYPES, int: pa.int64(), float: pa.float64(), dt.timedelta: pa.duration("us")}
 
 
 def chunks(rows: Rows) -> Iterator[Rows]:
@@ -122,8 +115,7 @@ class Column(Record, frozen=True, eq=False, dict=True, weakref=True):
     @staticmethod
     def of(values: Sequence[Any]) -> "Column":
         """A column that gives these plain values back exactly."""
-        array = _faithful_array(values)
-        if array is not None:
+        if (array := _faithful_array(values)) is not None:
             return Column(pa.chunked_array([array]))
         present = [value for value in values if value is not None]
         if all(type(value) is Artifact for value in present):
@@ -190,10 +182,8 @@ class Column(Record, frozen=True, eq=False, dict=True, weakref=True):
     def is_atomic(self) -> bool:
         """Whether Arrow's own Python values are plain, immutable, and their own hash tokens."""
         kind = self.array.type
-        return self.encoding == "plain" and (
-            kind in (pa.large_string(), pa.large_binary(), pa.bool_(), pa.null())
-            or (pa.types.is_integer(kind) and kind != pa.uint64())
-        )
+        is_simple = kind in (pa.large_string(), pa.large_binary(), pa.bool_(), pa.null())
+        return self.encoding == "plain" and (is_simple or (pa.types.is_integer(kind) and kind != pa.uint64()))
 
     def whole(self) -> "Column":
         return self
@@ -316,25 +306,22 @@ class Frame(Record, frozen=True, eq=False):
 
 def _faithful_array(values: Sequence[Any]) -> pa.Array | None:
     """The values as an Arrow array, or None where Arrow would change one of them."""
-    kind = _type_of(values, 0)
-    if kind is None:
+    if (kind := _type_of(values, 0)) is None:
         return None
     try:
         array = pa.array(values, kind)
     except (OverflowError, UnicodeError, pa.ArrowInvalid):  # a huge number, or a lone surrogate
         return None
-    if pa.types.is_duration(kind) and array.to_pylist() != list(values):  # it wraps silently
-        return None
-    return array
+    has_wrapped = pa.types.is_duration(kind) and array.to_pylist() != list(values)  # Arrow does so silently
+    return None if has_wrapped else array
 
 
 def _type_of(values: Sequence[Any], depth: int) -> pa.DataType | None:
-    kinds = set(map(type, values)) - {type(None)}
-    if not kinds:
+    if not (kinds := set(map(type, values)) - {type(None)}):
         return pa.null()
-    if len(kinds) > 1 or depth > _MAX_NESTING:
+    kind, *others = kinds
+    if others or depth > _MAX_NESTING:
         return None
-    (kind,) = kinds
     if kind in _SIMPLE:
         return None if depth and kind is dt.timedelta else _SIMPLE[kind]
     present = [value for value in values if value is not None]
@@ -353,18 +340,16 @@ def _type_of(values: Sequence[Any], depth: int) -> pa.DataType | None:
 
 
 def _struct_type(dicts: list[dict[Any, Any]], depth: int) -> pa.DataType | None:
-    shapes = {tuple(value) for value in dicts}
-    keys = shapes.pop()
-    if shapes or not keys or not all(type(key) is str and is_utf8(key) and "\0" not in key for key in keys):
+    keys, *others = {tuple(value) for value in dicts}
+    if others or not keys or not all(type(key) is str and is_utf8(key) and "\0" not in key for key in keys):
         return None
     fields = [(key, _type_of([value[key] for value in dicts], depth + 1)) for key in keys]
     return None if any(kind is None for _, kind in fields) else pa.struct(fields)
 
 
 def _timestamp_type(moments: list[dt.datetime]) -> pa.DataType | None:
-    zones = {zone_name(moment) or moment.utcoffset() for moment in moments}
-    zone = zones.pop()
-    if zones:
+    zone, *others = {zone_name(moment) or moment.utcoffset() for moment in moments}
+    if others:
         return None
     if zone is not None and not all(1 < moment.year < 9999 for moment in moments):
         return None  # the same instant in UTC may lie outside what Python can hold
@@ -379,9 +364,8 @@ def _timestamp_type(moments: list[dt.datetime]) -> pa.DataType | None:
 
 def _decimal_type(numbers: list[Decimal]) -> pa.DataType | None:
     parts = [number.as_tuple() for number in numbers]
-    exponents = {part.exponent for part in parts}
-    exponent = exponents.pop()
-    if exponents or not isinstance(exponent, int) or not -38 <= exponent <= 0:
+    exponent, *others = {part.exponent for part in parts}
+    if others or not isinstance(exponent, int) or not -38 <= exponent <= 0:
         return None
     if any(len(part.digits) > 38 or (part.sign and not any(part.digits)) for part in parts):
         return None

@@ -20,10 +20,11 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.values import tagged
-from tablevault.values.column import AnyColumn, Column, Frame, positions
+from tablevault.values.column import SIMPLE_TYPES, AnyColumn, Column, Frame, positions
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, Failure, UnstorableError, plain
 from tablevault.values.slices import Unread
+from tablevault.values.tagged import is_utf8
 
 SLICE_BYTES = 8 << 20
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -31,9 +32,8 @@ _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArr
 
 def is_table(value: Any) -> bool:
     """Whether `value` is a pandas, Arrow or Polars table."""
-    if isinstance(value, pd.DataFrame | pa.Table | pa.RecordBatch):
-        return True
-    return type(value).__module__.startswith("polars") and type(value).__name__ == "DataFrame"
+    is_polars = type(value).__name__ == "DataFrame" and type(value).__module__.startswith("polars")
+    return is_polars or isinstance(value, pd.DataFrame | pa.Table | pa.RecordBatch)
 
 
 def table_columns(table: Any) -> list[tuple[Any, Any]]:
@@ -47,7 +47,7 @@ def table_columns(table: Any) -> list[tuple[Any, Any]]:
 
 def check_column_names(names: Sequence[Any]) -> None:
     for name in names:
-        if not isinstance(name, str) or not name or not tagged.is_utf8(name) or "\0" in name:
+        if not isinstance(name, str) or not name or not is_utf8(name) or "\0" in name:
             raise UnstorableError(f"column names must be non-empty text, but one is {name!r}; rename it")
     for name, count in Counter(names).items():
         if count > 1:
@@ -120,8 +120,7 @@ def _from_arrow(cells: Any) -> Column:
         numeric = pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
         if numeric and not any(chunk.flatten().null_count for chunk in array.chunks):
             return Column(array, "vector")
-    stored = _stored_type(kind)
-    if stored is not None:
+    if (stored := _stored_type(kind)) is not None:
         with suppress(pa.ArrowNotImplementedError):
             return Column(array if stored == kind else array.cast(stored))
     return _from_objects(array.to_pylist())
@@ -227,16 +226,9 @@ _MOST_FIELDS = 256
 """Dicts with more keys between them are maps, such as counts of words, and stay JSON."""
 _MOST_DEPTH = 16
 _DIGITS = 38
-_TYPES: dict[Any, pa.DataType] = {
-    **dict.fromkeys((str, UUID), _TEXT),
-    bool: pa.bool_(),
-    bytes: pa.large_binary(),
-    dt.date: pa.date32(),
-    dt.time: pa.time64("us"),
-    dt.timedelta: pa.duration("us"),
-    dt.datetime: pa.timestamp("us"),
-    (dt.datetime, "zoned"): pa.timestamp("us", "UTC"),
-}
+_TYPES: dict[Any, pa.DataType] = {**SIMPLE_TYPES, UUID: _TEXT, dt.time: pa.time64("us")}
+_TYPES |= {dt.timedelta: pa.duration("us"), dt.datetime: pa.timestamp("us")}
+_TYPES[dt.datetime, "zoned"] = pa.timestamp("us", "UTC")
 
 
 class _Place:
@@ -265,7 +257,9 @@ class _Place:
             for key, item in chain.from_iterable(map(dict.items, values)):
                 inner[key].append(item)
             keys = {*self.inner, *inner}
-            self.is_mixed = len(keys) > _MOST_FIELDS or not _are_field_names(keys)
+            names = {key.lower() for key in keys if type(key) is str and is_utf8(key) and "\0" not in key}
+            # SQL, which ignores case, must tell each key from the others.
+            self.is_mixed = len(keys) > _MOST_FIELDS or len(names - {""}) != len(keys)
         elif self.kinds <= {int, float, Decimal}:
             exact = [Decimal(each) for each in values if type(each) is not float]
             finite = [each for each in exact if each.is_finite()]
@@ -273,7 +267,7 @@ class _Place:
             self.scale = max([self.scale, *(-int(each.as_tuple().exponent) for each in finite)])
             self.is_mixed = len(finite) < len(exact) or self._number_type() is None
         else:
-            is_storable = self.kinds != {str} or all(map(tagged.is_utf8, values))
+            is_storable = self.kinds != {str} or all(map(is_utf8, values))
             self.is_mixed = len(self.kinds) > 1 or not self.kinds <= _TYPES.keys() or not is_storable
         self.is_mixed |= depth > _MOST_DEPTH
         if not self.is_mixed:
@@ -318,21 +312,14 @@ class _Place:
     def optional_keys(self) -> Iterator[tuple[frozenset[str], set[str]]]:
         """For each kind of record in or under this place: all its keys, and those that some records lack."""
         if not self.is_json:
-            if keys := {
-                key for key, each in self.inner.items() if key and each.count < self.count - self.nulls
-            }:
+            records = self.count - self.nulls
+            if keys := {key for key, each in self.inner.items() if key and each.count < records}:
                 yield frozenset(self.inner), keys
             for each in self.inner.values():
                 yield from each.optional_keys()
 
 
 _SURVEYED: WeakKeyDictionary[AnyColumn, _Place] = WeakKeyDictionary()
-
-
-def _are_field_names(keys: set[Any]) -> bool:
-    """Whether SQL, which ignores case, can tell each of these keys from the others."""
-    names = {key.lower() for key in keys if type(key) is str and tagged.is_utf8(key) and "\0" not in key}
-    return len(names - {""}) == len(keys)
 
 
 def _surveyed(column: AnyColumn) -> _Place:

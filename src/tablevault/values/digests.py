@@ -16,6 +16,7 @@ import pyarrow as pa
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, offsets_of
 from tablevault.values.lazy import pc
+from tablevault.values.records import Mutable
 from tablevault.values.slices import cell_sizes, joined
 
 BLOCK = 1024
@@ -63,13 +64,12 @@ def sum_of_blocks(slices: Iterable[Column], start: int = 0) -> int:
     return sum(hasher.finish(start).values())
 
 
-class BlockHasher:
+class BlockHasher(Mutable):
     """Hashes the blocks of which it is given every cell, in order and in slices of any length."""
 
-    def __init__(self) -> None:
-        self._hashes: dict[int, int] = {}
-        self._states: list[Any] | None = None
-        self._next = 0
+    _hashes: dict[int, int] = {}
+    _states: list[Any] | None = None
+    _next: int = 0
 
     def add(self, start: int, cells: Column) -> None:
         if start != self._next:

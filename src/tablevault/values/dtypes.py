@@ -20,11 +20,9 @@ from tablevault.values.records import Record
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
 
-_TEXT = pa.large_string()
+_TEXT_NAMES = ("str", "string", "text", "utf8", "large_string", "string_view", "string[python]")
 _ALIASES = {
-    **dict.fromkeys(
-        ("str", "string", "text", "utf8", "large_string", "string_view", "string[python]"), _TEXT
-    ),
+    **dict.fromkeys(_TEXT_NAMES, pa.large_string()),
     **dict.fromkeys(("bytes", "binary", "large_binary", "binary_view"), pa.large_binary()),
     **dict.fromkeys(("bool", "boolean"), pa.bool_()),
     **dict.fromkeys(("int", "integer"), pa.int64()),

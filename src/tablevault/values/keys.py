@@ -1,6 +1,6 @@
 """Primary keys: check them, and find rows by them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -160,11 +160,7 @@ def key_text(key: Any) -> str:
 
 
 def check_key(
-    names: Sequence[str],
-    key: Sequence[Column],
-    ignored: Rows | None = None,
-    *,
-    nullable: Collection[str] = (),
+    names: Sequence[str], key: Sequence[Column], ignored: Rows | None = None, *, nullable: Container[str] = ()
 ) -> None:
     """Raise `UnstorableError` unless every row but the `ignored` has a key of its own.
 
@@ -180,9 +176,8 @@ def check_key(
             blank = pc.and_(blank, column.array.is_valid())  # NaN does not equal itself
         if pc.any(blank).as_py():
             row, what = numbers[pc.index(blank, True).as_py()], "NaN" if name in nullable else "null"
-            raise UnstorableError(
-                f'the primary key column "{name}" is {what} in row {row}; every row needs a key'
-            )
+            problem = f'the primary key column "{name}" is {what} in row {row}'
+            raise UnstorableError(f"{problem}; every row needs a key")
     cells = comparable(key[0]) if len(key) == 1 and not key[0].array.null_count else pa.array([])
     if pa.types.is_integer(cells.type):
         cells = pa.array(np.sort(cells.to_numpy()))
@@ -191,7 +186,6 @@ def check_key(
     if key and (groups := Groups(key)).count < len(groups.codes):
         repeated = np.flatnonzero(np.bincount(groups.codes)[groups.codes] > 1)
         first, second = np.flatnonzero(groups.codes == groups.codes[repeated[0]])[:2]
-        raise UnstorableError(
-            f"duplicate primary key {shorten(key_at(key, int(first)))} "
-            f"in rows {numbers[first]} and {numbers[second]}; the key ({', '.join(names)}) must be unique"
-        )
+        shown, rows = shorten(key_at(key, int(first))), f"rows {numbers[first]} and {numbers[second]}"
+        rule = f"the key ({', '.join(names)}) must be unique"
+        raise UnstorableError(f"duplicate primary key {shown} in {rows}; {rule}")

@@ -5,7 +5,6 @@ import datetime as dt
 import enum
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from enum import StrEnum
 from typing import Any
@@ -34,7 +33,7 @@ class FailureKind(StrEnum):
     """It reads a cell that is not made yet."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Failure:
     """A built-in function may put one in its result, for a cell that it could not make."""
 
@@ -110,8 +109,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def _plain_key(key: Any) -> Any:
-    result = plain(key)
-    if type(result) not in IMMUTABLE:
+    if type(result := plain(key)) not in IMMUTABLE:
         raise UnstorableError(f"a dict key of type {type(key).__name__} cannot be stored")
     return result
 
@@ -120,8 +118,7 @@ def _plain_datetime(value: Any) -> Any:
     if getattr(value, "nanosecond", 0):  # only a pandas Timestamp can hold it
         return value
     moment: dt.datetime = value.to_pydatetime() if hasattr(value, "to_pydatetime") else value
-    offset = moment.utcoffset()
-    if offset is None:
+    if (offset := moment.utcoffset()) is None:
         return dt.datetime.combine(moment.date(), moment.time())
     name = zone_name(moment)
     zone = ZoneInfo(name) if name else dt.timezone(offset)

@@ -119,13 +119,11 @@ def joined(slices: Sequence[Column]) -> Column:
         failed.update({start + row: why for row, why in each.failed.items()})
         start += len(each)
     arrays = [chunk for each in slices for chunk in each.array.chunks]
-    return slices[-1].but(
-        array=pa.chunked_array(arrays, slices[-1].array.type),
-        artifacts={name: checksum for each in slices for name, checksum in each.artifacts.items()},
-        folder=next((each.folder for each in slices if each.folder), ""),
-        elsewhere={name: folder for each in slices for name, folder in each.elsewhere.items()},
-        failed=failed,
-    )
+    array = pa.chunked_array(arrays, slices[-1].array.type)
+    files = {name: checksum for each in slices for name, checksum in each.artifacts.items()}
+    folder = next((each.folder for each in slices if each.folder), "")
+    elsewhere = {name: other for each in slices for name, other in each.elsewhere.items()}
+    return slices[-1].but(array=array, artifacts=files, folder=folder, elsewhere=elsewhere, failed=failed)
 
 
 def as_lists(vectors: pa.Array) -> pa.Array:

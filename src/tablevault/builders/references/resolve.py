@@ -1,43 +1,22 @@
 """Resolve parsed builder values against tables."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from tablevault.builders.references import syntax
+from tablevault.builders.references import resolved, syntax
 from tablevault.builders.references.compound import Collection, Joined, Same, Switch
-from tablevault.builders.references.resolved import (
-    FIRST,
-    CallPlace,
-    Cells,
-    Delivered,
-    Fixed,
-    Numbers,
-    Resolved,
-    Selection,
-)
-from tablevault.builders.references.source import (
-    OWN_ROW,
-    POSITIONS,
-    Matches,
-    RowTest,
-    Source,
-    incomparable,
-    match,
-    range_bound,
-)
+from tablevault.builders.references.resolved import FIRST, CallPlace, Cells, Fixed, Resolved, Selection
+from tablevault.builders.references.source import OWN_ROW, Matches, RowTest, Source, match, written_operand
 from tablevault.builders.references.syntax import Equal, Keyword, Literal, OwnKey, Part, Reference
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.keys import in_type_of
 from tablevault.values.plain import Failure
 from tablevault.values.records import Mutable, Record
-from tablevault.values.text import as_text, shorten
+from tablevault.values.text import as_text
 
 
 class NoMatchError(TableReferenceError):
@@ -64,6 +43,9 @@ class _NamedReference(Record, frozen=True):
     heads: list[str | None]
     """The column of each condition; None for a position, and for `self.key`."""
     key_columns: list[str]
+
+    def operand(self, literal: Literal, head: str | None, *, is_bound: bool) -> Column:
+        return written_operand(self.reference.text, self.source, head, literal.text, literal.quoted, is_bound)
 
 
 class Resolver(Mutable):
@@ -106,11 +88,10 @@ class Resolver(Mutable):
         for inner in syntax.walk(part):
             if isinstance(inner, OwnKey):
                 self._own_key()
+            elif isinstance(inner, Reference) and any(map(syntax.reads_self, inner.names)):
+                known = False
             elif isinstance(inner, Reference):
-                if any(syntax.reads_self(name) for name in inner.names):
-                    known = False
-                else:
-                    self._target(inner)
+                self._target(inner)
         return known
 
     def check_values(self, part: Part) -> None:
@@ -125,7 +106,7 @@ class Resolver(Mutable):
                 for condition, head in zip(inner.conditions, target.heads, strict=True):
                     for operand in syntax.operands_of(condition):
                         if isinstance(operand, Literal):
-                            _literal(target, operand, head, is_bound=not isinstance(condition, Equal))
+                            target.operand(operand, head, is_bound=not isinstance(condition, Equal))
 
     def constant(self, part: Part, *, unwrap: bool = False) -> Any:
         """The value of a part that does not depend on a row.
@@ -135,14 +116,12 @@ class Resolver(Mutable):
         if unwrap and isinstance(part, syntax.Items):
             return part.holding([self.constant(item, unwrap=True) for item in part.items])
         if syntax.varies(part):
-            raise TableReferenceError(
-                "there is no current row here, so self.index and self.key have no meaning"
-            )
-        resolved = self.resolve(part, FIRST)
-        if resolved.problems:
-            raise TableReferenceError(resolved.problems[0].cause)
-        (value,) = resolved.values(FIRST, self._delivery)
-        one = resolved.one if isinstance(resolved, Same) else resolved
+            raise TableReferenceError("there is no current row, so self.index and self.key have no meaning")
+        result = self.resolve(part, FIRST)
+        if result.problems:
+            raise TableReferenceError(result.problems[0].cause)
+        (value,) = result.values(FIRST, self.delivery)
+        one = result.one if isinstance(result, Same) else result
         if not unwrap or not isinstance(one, Selection):
             return value
         if not len(value):
@@ -159,14 +138,14 @@ class Resolver(Mutable):
             case syntax.Value(value) | Literal(value):
                 return Fixed(count, value)
             case Keyword("id" | "artifact_folder" as name):
-                return Delivered(count, name)
+                return resolved.Delivered(count, name)
             case Keyword(name):
                 if name not in self.keywords:
                     raise TableReferenceError(f"~{name}~ has a meaning only in a builder")
                 return Fixed(count, self.keywords[name])
             case syntax.Position(offset):
                 self._own()
-                return Numbers(rows + offset)
+                return resolved.Numbers(rows + offset)
             case OwnKey():
                 cells = [Cells(self._own(), name, rows) for name in self._own_key()]
                 return cells[0] if len(cells) == 1 else Collection(count, cells)
@@ -190,7 +169,7 @@ class Resolver(Mutable):
         return Same(count, one)
 
     @property
-    def _delivery(self) -> CallPlace:
+    def delivery(self) -> CallPlace:
         return CallPlace(operation=self.keywords.get("id", "~id~"))
 
     def _own(self) -> Source:
@@ -209,10 +188,10 @@ class Resolver(Mutable):
     def _name(self, part: Part) -> str:
         if isinstance(part, Literal):
             return part.text
-        resolved = self.resolve(part, FIRST)
-        column = resolved.column(self._delivery)
-        if resolved.problems:
-            raise TableReferenceError(resolved.problems[0].cause)
+        result = self.resolve(part, FIRST)
+        column = result.column(self.delivery)
+        if result.problems:
+            raise TableReferenceError(result.problems[0].cause)
         return as_text(column.value(0))
 
     def _target(self, reference: Reference, given: Sequence[str] | None = None) -> _NamedReference:
@@ -221,18 +200,16 @@ class Resolver(Mutable):
         if reference.table is None:
             source = self._own()
         else:
-            table = next(names)
             try:
-                source = self.find(table, next(names) if reference.instance else None)
+                source = self.find(next(names), next(names) if reference.instance else None)
             except NotFoundError as error:
                 raise TableReferenceError(str(error)) from None
         whole = self.made_before if reference.table is None else source.names
         columns = [next(names) for _ in reference.columns] if reference.columns else list(whole)
-        heads = [
-            None if isinstance(c, OwnKey) or c.column is None else next(names) for c in reference.conditions
-        ]
+        conditions = reference.conditions
+        heads = [None if isinstance(c, OwnKey) or c.column is None else next(names) for c in conditions]
         key_columns = []
-        if OwnKey() in reference.conditions:
+        if OwnKey() in conditions:
             key_columns = self._own_key()
             if source.primary_key and set(source.primary_key) <= set(key_columns):
                 # The source may have a shorter key, as a chunk's document does.
@@ -240,7 +217,7 @@ class Resolver(Mutable):
         read = list(dict.fromkeys([*columns, *filter(None, heads), *key_columns]))
         for name in read:
             source.require(name)
-        by_position = any(not isinstance(c, OwnKey) and c.column is None for c in reference.conditions)
+        by_position = any(not isinstance(c, OwnKey) and c.column is None for c in conditions)
         self.uses[Use(reference.text, source, tuple(read), reference.columns is None, by_position)] = None
         return _NamedReference(reference, source, list(dict.fromkeys(columns)), heads, key_columns)
 
@@ -248,7 +225,7 @@ class Resolver(Mutable):
         if not any(syntax.varies(name) for name in reference.names):
             return self._select(self._target(reference), rows)
         parts = [self.resolve(name, rows) for name in reference.names]
-        texts = [[as_text(value) for value in part.column(self._delivery).values()] for part in parts]
+        texts = [[as_text(value) for value in part.column(self.delivery).values()] for part in parts]
         members: dict[tuple[str, ...], list[int]] = {}
         for at in range(len(rows)):
             if not any(at in part.problems for part in parts):
@@ -283,10 +260,9 @@ class Resolver(Mutable):
             read = [*target.columns, *self._read_together.get(source, ())]
             hidden = [*(name for name in read if name not in shown), *tested]
             failed = [row for name in hidden for row in source.stored(name).failed]
-            result.failures = {
-                name: {row: source.failure_of_reader(name, row) for row in source.stored(name).failed}
-                for name in shown
-            }
+            for name in shown:
+                failures = {row: source.failure_of_reader(name, row) for row in source.stored(name).failed}
+                result.failures[name] = failures
             if failed:
                 kept = selected[~np.isin(selected, failed)]
                 self.left_out[source.name] = len(set(failed)) if tested else len(selected) - len(kept)
@@ -305,7 +281,7 @@ class Resolver(Mutable):
         if isinstance(result, Cells):
             for at in np.flatnonzero(result.rows < 0).tolist():
                 if at not in result.problems:
-                    wanted = ", ".join(_describe(test, at) for test in tests)
+                    wanted = ", ".join(test.wanted(at) for test in tests)
                     message = f'{reference.text}: table "{source.name}" has no row with {wanted}'
                     result.problems[at] = Failure(message)
         return result
@@ -318,14 +294,14 @@ class Resolver(Mutable):
             if part is None:
                 return None
             if isinstance(part, Literal):
-                return _literal(target, part, head, is_bound=True)
+                return target.operand(part, head, is_bound=True)
             inner.append(self.resolve(part, rows))
-            return inner[-1].column(self._delivery)
+            return inner[-1].column(self.delivery)
 
         def equal(head: str | None, cells: Resolved) -> RowTest:
             if not isinstance(cells, Cells):
-                return RowTest(head, cells.column(self._delivery))
-            operand = OWN_ROW if cells.is_key_of(source, head) else cells.column(self._delivery)
+                return RowTest(head, cells.column(self.delivery))
+            operand = OWN_ROW if cells.is_key_of(source, head) else cells.column(self.delivery)
             is_own_key = cells.source is self.own and cells.names[0] in cells.source.primary_key
             return RowTest(head, operand, is_own_key=is_own_key)
 
@@ -335,7 +311,7 @@ class Resolver(Mutable):
                 case OwnKey():
                     tests += [equal(name, Cells(self._own(), name, rows)) for name in target.key_columns]
                 case Equal(_, Literal() as literal):
-                    tests.append(RowTest(head, _literal(target, literal, head, is_bound=False)))
+                    tests.append(RowTest(head, target.operand(literal, head, is_bound=False)))
                 case Equal(_, value):
                     inner.append(self.resolve(value, rows))
                     tests.append(equal(head, inner[-1]))
@@ -347,29 +323,6 @@ class Resolver(Mutable):
                 if test.column and test.equal is OWN_ROW:
                     tests[at] = RowTest(test.column, source.column(test.column))
         return tests, inner
-
-
-def _literal(target: _NamedReference, literal: Literal, head: str | None, is_bound: bool) -> Column:
-    like = POSITIONS if head is None else target.source.stored(head).sliced(0, 0)
-    given = Column.of([literal.text])
-    if like.encoding == "json":
-        return given if literal.quoted else Column.of([_number_or_text(literal.text)])
-    fitted = in_type_of(like, range_bound(like, given) if is_bound else given)
-    is_number = pa.types.is_integer(like.array.type) and not isinstance(_number_or_text(literal.text), str)
-    if fitted.null_count and not is_number and not pa.types.is_null(like.array.type):
-        raise TableReferenceError(f"{target.reference.text}: {literal.text!r} {incomparable(head, like)}")
-    return given
-
-
-def _number_or_text(text: str) -> Any:
-    if not re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?", text):
-        return text
-    return int(text) if text.lstrip("-").isdigit() else float(text)
-
-
-def _describe(test: RowTest, at: int) -> str:
-    assert test.equal is not None
-    return f"{test.column or 'index'} = {shorten(test.equal.value(at % len(test.equal)))}"
 
 
 def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
@@ -388,10 +341,8 @@ def _check_earlier(target: _NamedReference, name: str, into: Resolved, matches: 
     for at, row in enumerate(rows.tolist()):
         selected = matches.rows(at).tolist()
         if selected and selected[-1] >= row:
-            raise TableReferenceError(
-                f'{reference.text}: a builder can read its own column "{name}" only at earlier positions, '
-                "as in [index::0:self.index]"
-            )
+            rule = f'a builder can read its own column "{name}" only at earlier positions'
+            raise TableReferenceError(f"{reference.text}: {rule}, as in [index::0:self.index]")
         if bad := [earlier for earlier in selected if earlier in failed]:
             # Quote the first cause, or each row's message would hold all those before it.
             first = failed[bad[0]] if failed[bad[0]].is_inherited else source.failure_of_reader(name, bad[0])

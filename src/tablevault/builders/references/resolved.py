@@ -240,19 +240,14 @@ class Cells(_Lookup):
     def blanks(self) -> Mask:
         if self.names[0] in self.source.growing:
             return self._cells.take(self.rows).blanks()
-        return np.append(_blank_mask(self.source, self.names), True)[self.rows]
+        return ~np.append(_text_mask(self.source, self.names), False)[self.rows]
 
 
 class Selection(_Lookup):
     """Any number of source rows for each row: a Series, or with `as_frame` a dataframe."""
 
     def __init__(
-        self,
-        source: Source,
-        names: Sequence[str],
-        matches: Matches,
-        as_frame: bool,
-        inner: Sequence[Resolved],
+        self, source: Source, names: list[str], matches: Matches, as_frame: bool, inner: Sequence[Resolved]
     ) -> None:
         super().__init__(len(matches.starts), source, names, inner)
         self.matches = matches
@@ -284,8 +279,7 @@ class Selection(_Lookup):
 
     def series(self, name: str, rows: Rows, delivery: CallPlace) -> Any:
         failures = self.failures.get(name)
-        direct = self._direct(name, rows) if len(rows) > _MANY and not failures else None
-        if direct is not None:
+        if len(rows) > _MANY and not failures and (direct := self._direct(name, rows)) is not None:
             return direct
         cells = self.source.cells(name).values(rows)
         if failures:
@@ -366,15 +360,12 @@ class Selection(_Lookup):
     def blanks(self) -> Mask:
         if not self.source.growing.keys().isdisjoint(self.names):
             return super().blanks()
-        return self.matches.first_among(~_blank_mask(self.source, self.names)) < 0
+        return self.matches.first_among(_text_mask(self.source, self.names)) < 0
 
 
-def _blank_mask(source: Source, names: Sequence[str]) -> Mask:
-    return source.kept(("blanks", *names), lambda: all_of(source.finished(name).blanks() for name in names))
-
-
-def all_of(masks: Iterable[Mask]) -> Mask:
-    return np.logical_and.reduce(list(masks))  # type: ignore[no-any-return]
+def _text_mask(source: Source, names: Sequence[str]) -> Mask:
+    masks = (~source.finished(name).blanks() for name in names)
+    return source.kept(("has text", *names), lambda: any_of(source.length, masks))
 
 
 def any_of(count: int, masks: Iterable[Mask]) -> Mask:

@@ -3,6 +3,7 @@
 import copy
 import datetime as dt
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import ROUND_CEILING, Decimal
@@ -23,13 +24,15 @@ from tablevault.values.records import Mutable, Record
 from tablevault.values.text import shorten
 
 T = TypeVar("T")
+_Names = Sequence[str]
+_Load = Callable[[str], AnyColumn]
 
 
 _SEARCHES = 32
 """After this many searches by key, an index of all keys is quicker."""
 _COMPARED = 262_144
 
-POSITIONS = Column.of([0])
+_POSITIONS = Column.of([0])
 """Stands for the column of row positions, where a value must be put into its type."""
 OWN_ROW = Column.of([])
 """Stands for an operand that is known to be the source's own key column, and so need not be read."""
@@ -59,19 +62,13 @@ class Source:
     """One instance, or the instance being built."""
 
     def __init__(
-        self,
-        name: str,
-        length: int,
-        names: Sequence[str],
-        primary_key: Sequence[str],
-        load: Callable[[str], AnyColumn],
-        artifact_columns: Sequence[str] = (),
+        self, name: str, length: int, names: _Names, primary_key: _Names, load: _Load, artifacts: _Names = ()
     ) -> None:
         self.name = name
         self.length = length
         self.names = list(names)
         self.primary_key = list(primary_key)
-        self.artifact_columns = set(artifact_columns)
+        self.artifact_columns = set(artifacts)
         self.growing: dict[str, GrowingColumn] = {}
         self._load = load
         self._kept: dict[Any, Any] = {}
@@ -116,10 +113,10 @@ class Source:
         cell = f'"{name}" of "{self.name}", row {shorten(self.key(row))}'
         return self.cells(name).failed[row].passed_on(cell)
 
-    def groups(self, names: Sequence[str]) -> Groups:
+    def groups(self, names: _Names) -> Groups:
         return self.kept(("groups", *names), lambda: Groups([self.column(name) for name in names]))
 
-    def is_unique(self, names: Sequence[str]) -> bool:
+    def is_unique(self, names: _Names) -> bool:
         """Whether equality on these columns can match at most one row."""
         if self.primary_key:
             return set(self.primary_key) <= set(names)
@@ -130,13 +127,13 @@ class Source:
 
         return self.kept(("unique", *names), find_out)
 
-    def row_digests(self, names: Sequence[str], rows: Rows | slice) -> NDArray[np.uint8]:
+    def row_digests(self, names: _Names, rows: Rows | slice) -> NDArray[np.uint8]:
         """The hash of each of `rows`, over the columns `names`."""
         if self.growing and not self.growing.keys().isdisjoint(names):
             return self._digests(names, np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)
         return self.kept(("digests", *names), lambda: self._digests(names, positions(self.length)))[rows]
 
-    def _digests(self, names: Sequence[str], rows: Rows) -> NDArray[np.uint8]:
+    def _digests(self, names: _Names, rows: Rows) -> NDArray[np.uint8]:
         def tokens(name: str, chunk: Rows) -> Iterator[Any]:
             return chain.from_iterable(map((cells := self.cells(name)).tokens, cells.batches(chunk)))
 
@@ -165,6 +162,10 @@ class RowTest(Record, frozen=True):
     @property
     def varies(self) -> bool:
         return any(operand is not None and len(operand) > 1 for operand in (self.equal, self.low, self.high))
+
+    def wanted(self, at: int) -> str:
+        assert self.equal is not None
+        return f"{self.column or 'index'} = {shorten(self.equal.value(at % len(self.equal)))}"
 
 
 class _Interval(Record, frozen=True):
@@ -283,9 +284,8 @@ def _match_by_key(source: Source, equal: dict[str, Column], count: int) -> Match
     """Lookups by the primary key that need no index of it. None for any other."""
     if not equal or set(equal) != set(source.primary_key):
         return None
-    if count == source.length and all(
-        each is OWN_ROW or _is_same(source.finished(name), each) for name, each in equal.items()
-    ):
+    same = (each is OWN_ROW or _is_same(source.finished(name), each) for name, each in equal.items())
+    if count == source.length and all(same):
         rows = positions(count + 1)  # the source's own keys in the source's order, as they often are
         return Matches(None, rows[:-1], rows[1:], is_aligned=True)
     source.searches += 1
@@ -302,7 +302,7 @@ def _is_same(cells: AnyColumn, given: Column) -> bool:
     return len(given) == len(cells) and all(alike)
 
 
-def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Rows]:
+def _sort(source: Source, names: _Names, by: _Interval) -> tuple[Rows, Rows]:
     codes = source.groups(names).codes if names else np.zeros(source.length, np.int64)
     ranks = positions(source.length) if by.ranks is None else by.ranks
     rows = np.flatnonzero(ranks >= 0)
@@ -313,12 +313,11 @@ def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Ro
 
 def _interval(source: Source, test: RowTest, count: int) -> _Interval:
     if test.column is None:
-        like, ranks, distinct, size = POSITIONS, None, None, source.length
+        like, ranks, distinct, size = _POSITIONS, None, None, source.length
     else:
         name = test.column
         like, ranks, distinct = source.kept(("ranks", name), lambda: _rank(source, name))
         size = len(distinct)
-
     exact = test.equal is not None
 
     def place(bound: Column | None, default: int, step: int = 0) -> tuple[Any, Any]:
@@ -337,7 +336,7 @@ def _interval(source: Source, test: RowTest, count: int) -> _Interval:
     return _Interval(test.column, ranks, size, np.broadcast_to(low, count), np.broadcast_to(high, count))
 
 
-def range_bound(like: Column, bound: Column) -> Column:
+def _range_bound(like: Column, bound: Column) -> Column:
     """Bounds that are finer than the column's type, rounded up: both ends then select the same rows."""
     kind = like.array.type
     if kind == bound.array.type or (pa.types.is_integer(kind) and pa.types.is_integer(bound.array.type)):
@@ -363,15 +362,36 @@ def range_bound(like: Column, bound: Column) -> Column:
 
 def _checked_bound(like: Column, name: str | None, bound: Column) -> pa.Array:
     """Raises for a bound that cannot be compared, which would otherwise silently select no row."""
-    cells = in_type_of(like, range_bound(like, bound))
+    cells = in_type_of(like, _range_bound(like, bound))
     if cells.null_count > bound.array.null_count and not pa.types.is_null(like.array.type):
         for value, cell in zip(bound.values(), cells.to_pylist(), strict=True):
             if cell is None and value is not None and value == value:
-                raise TableReferenceError(f"the bound {shorten(value)} {incomparable(name, like)}")
+                raise TableReferenceError(f"the bound {shorten(value)} {_incomparable(name, like)}")
     return cells
 
 
-def incomparable(name: str | None, like: Column) -> str:
+def written_operand(
+    place: str, source: Source, name: str | None, text: str, quoted: bool, is_bound: bool
+) -> Column:
+    """A value in the reference `place`. Raises if it cannot be compared with the column `name`."""
+    like = _POSITIONS if name is None else source.stored(name).sliced(0, 0)
+    given = Column.of([text])
+    if like.encoding == "json":
+        return given if quoted else Column.of([_number_or_text(text)])
+    fitted = in_type_of(like, _range_bound(like, given) if is_bound else given)
+    is_number = pa.types.is_integer(like.array.type) and not isinstance(_number_or_text(text), str)
+    if fitted.null_count and not is_number and not pa.types.is_null(like.array.type):
+        raise TableReferenceError(f"{place}: {text!r} {_incomparable(name, like)}")
+    return given
+
+
+def _number_or_text(text: str) -> Any:
+    if not re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?", text):
+        return text
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _incomparable(name: str | None, like: Column) -> str:
     what = "a position" if name is None else f'column "{name}", which holds {like.type_name}'
     return f"cannot be compared with {what}"
 

@@ -206,9 +206,8 @@ def _end_of_reference(text: str, start: int) -> int:
         if found[2] and depth == 0:
             return found.end()
     limit = f" within {MAX_LENGTH:,} characters" if len(text) - start > MAX_LENGTH else ""
-    raise TableReferenceError(
-        f"the reference {shorten(text[start:], 60)} has no closing >>{limit}. {_ESCAPE_HINT}"
-    )
+    shown = shorten(text[start:], 60)
+    raise TableReferenceError(f"the reference {shown} has no closing >>{limit}. {_ESCAPE_HINT}")
 
 
 @cache
@@ -222,11 +221,9 @@ def _parse_reference(text: str) -> Part:
         return _reference(_parser().parse(text), text)
     except UnexpectedInput as error:
         rest = text[error.pos_in_stream or 0 :]
-        raise TableReferenceError(
-            f"cannot read the reference {shorten(text, 200)} from {shorten(rest, 24)} on. The form is "
-            "<<table(instance).column[column::value]>>, with quotes round unusual names and values. "
-            + _ESCAPE_HINT
-        ) from None
+        problem = f"cannot read the reference {shorten(text, 200)} from {shorten(rest, 24)} on"
+        form = "<<table(instance).column[column::value]>>, with quotes round unusual names and values"
+        raise TableReferenceError(f"{problem}. The form is {form}. {_ESCAPE_HINT}") from None
 
 
 def _reference(tree: Any, source: str) -> Part:
@@ -242,9 +239,7 @@ def _reference(tree: Any, source: str) -> Part:
         if reserved := _reserved(column):
             if own and not braces and not conditions_tree:
                 return reserved
-            raise TableReferenceError(
-                f"{text}: index and key are reserved; put a column of that name in quotes"
-            )
+            raise TableReferenceError(f"{text}: index and key are reserved; put such a column name in quotes")
     conditions = [_condition(child, source, text) for child in getattr(conditions_tree, "children", ())]
     instance = instance_tree and _part(instance_tree, source)
     return Reference(text, None if own else table, instance, columns, braces, tuple(conditions))
@@ -264,9 +259,8 @@ def _condition(tree: Any, source: str, text: str) -> Equal | Range | OwnKey:
     reserved = _reserved(column)
     if tree.data == "current":
         if reserved is None:
-            raise TableReferenceError(
-                f"{text}: a condition is column::value, column::low:high, index or self.key"
-            )
+            forms = "column::value, column::low:high, index or self.key"
+            raise TableReferenceError(f"{text}: a condition is {forms}")
         return reserved if isinstance(reserved, OwnKey) else Equal(None, reserved)
     values = [child and _operand(_part(child, source)) for child in rest]
     name = None if reserved == Position() else column
@@ -283,21 +277,19 @@ def _operand(part: Part) -> Part:
 
 def _part(tree: Any, source: str) -> Part:
     parts: list[Part] = []
-    for child in tree.children:
-        if isinstance(child, Tree):
-            parts.append(_reference(child, source))
-        elif child.type == "QUOTED":
-            parts.append(Literal(re.sub(r"""\\(["'\\])""", r"\1", child[1:-1]), quoted=True))
-        elif child.type == "KEYWORD":
-            parts.append(_keyword(child))
-        elif child[0] in "“”‘’„":
-            raise TableReferenceError(
-                f"{source}: {child} has typographic quotes; use straight ones (\" or ')"
-            )
+    for node in tree.children:
+        if isinstance(node, Tree):
+            parts.append(_reference(node, source))
+        elif node.type == "QUOTED":
+            parts.append(Literal(re.sub(r"""\\(["'\\])""", r"\1", node[1:-1]), quoted=True))
+        elif node.type == "KEYWORD":
+            parts.append(_keyword(node))
+        elif node[0] in "“”‘’„":
+            raise TableReferenceError(f"{source}: {node} has typographic quotes; use straight ones (\" or ')")
         elif parts and isinstance(parts[-1], Literal):
-            parts[-1] = Literal(f"{parts[-1].text} {child}")
+            parts[-1] = Literal(f"{parts[-1].text} {node}")
         else:
-            parts.append(Literal(str(child)))
+            parts.append(Literal(str(node)))
     return parts[0] if len(parts) == 1 else Text(tuple(parts))
 
 
