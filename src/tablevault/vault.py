@@ -97,9 +97,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         return encodable(f"<TableVault {str(self.path)!r} as {self.author}: {text}>")
 
     def _repr_html_(self) -> str:
-        return for_notebook(
-            "vault.html", tv=self, tables=pd.DataFrame(in_brief(records(self.status())), dtype=object)
-        )
+        tables = pd.DataFrame(in_brief(records(self.status())), dtype=object)
+        return for_notebook("vault.html", tv=self, tables=tables)
 
     def _announce(self, info: OperationInfo) -> None:
         display.announce(processes.process_of(self._store, info))
@@ -329,16 +328,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
 
         if self._actor.call:  # a function that exports has read the table
             self.iter_batches(table_name, instance_id, version=version)
-        request = ExportRequest(
-            table=table_name,
-            instance_id=instance_id,
-            version=version,
-            format=format,
-            raw=raw,
-            columns=columns,
-            where=where,
-            provenance=provenance,
-        )
+        request = ExportRequest(table_name, instance_id, version, format, raw, columns, where, provenance)
         return export(self._store, request, path, lambda query: self.sql(query, timeout=None))
 
     # Upkeep
@@ -418,9 +408,8 @@ def current_vault() -> TableVault:
     """
     call = current_call("current_vault")
     if call.vault is None:
-        raise ProcessError(
-            "current_vault() cannot be used on a Ray worker, which has no access to the vault's disk"
-        )
+        why = "which has no access to the vault's disk"
+        raise ProcessError(f"current_vault() cannot be used on a Ray worker, {why}")
     if call.opened is None:
         call.opened = TableVault(call.vault, call.operation or PLANNING, create=False, progress=False)
         call.opened._store.reader = (parent := call.opened._actor.parent) and parent.version

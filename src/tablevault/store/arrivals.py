@@ -109,11 +109,8 @@ def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
     found = [(each.path, each.checksum or None) for each in sources if not each.files]
     if (arrivals := instance.info.arrivals) and not instance.archived:
         followed = {path for path, _ in found}
-        others = {
-            number: (each.path, each.checksum)
-            for number, each in enumerate(read_deliveries(arrivals, instance.path_of))
-            if each.path and each.path not in followed
-        }
+        delivered = enumerate(read_deliveries(arrivals, instance.path_of))
+        others = {at: (e.path, e.checksum) for at, e in delivered if e.path and e.path not in followed}
         cells = StoredColumn(arrivals.rows, instance.path_of).slices() if others else ()
         used = {number for each in cells for number in np.unique(as_rows(each.array)).tolist()}
         found += [file for number, file in others.items() if number in used]

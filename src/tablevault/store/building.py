@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,12 +11,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, names, parts, system, tables
 from tablevault.store.arrivals import arrivals_at
 from tablevault.store.artifacts import StagedArtifacts, place_own_artifacts, stage_artifacts
 from tablevault.store.attachments import Attachment, archived_files, attachments
-from tablevault.store.column_writer import ColumnWriter, Moved, RowOrder, patched, taken
+from tablevault.store.column_writer import ColumnWriter, RowOrder, patched, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
@@ -85,7 +85,7 @@ class InstanceBuilder:
         if key is None:
             key, length = {each: self.stored(each) for each in self.info.primary_key}, self.info.rows
         like = self.base.lend(self.objects, name) if self.base else None
-        moved = _moved_from(self.base, key, length)
+        moved = partial(_moved, self.base, key, length)
         return ColumnWriter(self.objects, name, like, moved=moved, is_key=name in key)
 
     def put(
@@ -305,19 +305,15 @@ def stage_remains(workspace: Workspace, info: InstanceInfo) -> Path:
     return folder
 
 
-def _moved_from(previous: Instance | None, key: Mapping[str, AnyColumn], length: int) -> Moved:
+def _moved(previous: Instance | None, key: Mapping[str, AnyColumn], length: int, rows: Rows) -> Rows:
     """Where rows of `previous` are in a table of this key and length. With no key: from either end."""
-
-    def moved(rows: Rows) -> Rows:
-        assert previous is not None
-        if not key or tuple(key) != previous.info.primary_key:
-            return np.concatenate([rows, rows + length - previous.info.rows])
-        with suppress(FormatError, FileNotFoundError):
-            now, then = list(key.values()), previous.stored_key()
-            pairs = zip(now, then, strict=True)
-            if rows.max() < length and all(a.identity(rows) == b.identity(rows) for a, b in pairs):
-                return rows
-            return find_rows(now, [column.take(rows) for column in then]) if length else rows
-        return rows
-
-    return moved
+    assert previous is not None
+    if not key or tuple(key) != previous.info.primary_key:
+        return np.concatenate([rows, rows + length - previous.info.rows])
+    with suppress(*disk.DAMAGE):
+        now, then = list(key.values()), previous.stored_key()
+        pairs = zip(now, then, strict=True)
+        if rows.max() < length and all(a.identity(rows) == b.identity(rows) for a, b in pairs):
+            return rows
+        return find_rows(now, [column.take(rows) for column in then]) if length else rows
+    return rows

@@ -37,16 +37,8 @@ def with_totals(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
 
 
 def _with_no_calls(info: SegmentInfo) -> SegmentInfo:
-    return info.but(
-        calls=0,
-        errors=0,
-        cost=0.0,
-        reserved=0.0,
-        unpriced=0,
-        has_objects=False,
-        all_answered=True,
-        checksum="",
-    )
+    unspent = info.but(cost=0.0, reserved=0.0, unpriced=0)
+    return unspent.but(calls=0, errors=0, has_objects=False, all_answered=True, checksum="")
 
 
 def _with_more(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
@@ -137,17 +129,13 @@ def _opened(path: Path) -> Iterator["pq.ParquetFile"]:
         yield pq.ParquetFile(source, page_checksum_verification=True)
 
 
-def _read(
-    file: "pq.ParquetFile", groups: Sequence[int], columns: Sequence[str], *, threads: bool
-) -> pa.Table:
+def _read(file: "pq.ParquetFile", groups: Sequence[int], names: Sequence[str], *, threads: bool) -> pa.Table:
     """Some row groups. Columns that were left out of the file, because they were all null, are filled in."""
-    present = [name for name in columns if name in file.schema_arrow.names]
+    present = [name for name in names if name in file.schema_arrow.names]
     table = file.read_row_groups(groups, present, use_threads=threads)
     length = sum(file.metadata.row_group(group).num_rows for group in groups)
-    kinds = {name: SCHEMA.field(name).type for name in columns}
-    return pa.table(
-        {n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds.items()}
-    )
+    kinds = [(name, SCHEMA.field(name).type) for name in names]
+    return pa.table({n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds})
 
 
 def segment_info(path: Path) -> SegmentInfo:

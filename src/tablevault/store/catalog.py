@@ -50,17 +50,15 @@ class Catalog:
         except FileNotFoundError:
             message = f"{self._path} is missing; open the vault again to rebuild it"
             raise DamagedCatalogError(message) from None
-        if opened is None or opened.identity != identity:
-            uri = f"{system.sqlite_uri(self._path)}?mode=rw"
-            connection = sqlite3.connect(
-                uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False
-            )
-            opened = _Connection(identity, connection)
-            connection.execute("PRAGMA synchronous=FULL")
-            connection.execute("PRAGMA fullfsync=ON")  # for macOS
-            connection.execute("PRAGMA secure_delete=ON")
-            self._local.opened = opened
-        return opened.connection
+        if opened is not None and opened.identity == identity:
+            return opened.connection
+        uri = f"{system.sqlite_uri(self._path)}?mode=rw"
+        connection = sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False)
+        opened = _Connection(identity, connection)
+        for setting in ("synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):  # fullfsync is for macOS
+            connection.execute(f"PRAGMA {setting}")
+        self._local.opened = opened
+        return connection
 
     def close(self) -> None:
         self._local.opened = None
@@ -153,9 +151,8 @@ class Catalog:
         if version is not None:
             return last("version = ?", version)
         if (found := last("1")) and found.aside:
-            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or (
-                None if found.is_rejected else found
-            )
+            unrejected = None if found.is_rejected else found
+            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or unrejected
         return found
 
     def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:

@@ -183,20 +183,13 @@ class ColumnWriter:
         self._stored += len(cells)
 
     def _so_far(self, marks: Mapping[int, Mark] | None = None) -> StoredColumn:
-        blank = self._blank
-        listing = PartList(
-            field=self._field,
-            schema=schema_of(blank.array.type),
-            pandas=blank.pandas,
-            parts=tuple(map(_ready, self._parts)),
-            patches=tuple(self._patches()),
-        )
-        info = ColumnInfo(
-            name=self._name, type=blank.type_name, encoding=blank.encoding, digest="", checksum=""
-        )
+        blank, parts = self._blank, tuple(map(_ready, self._parts))
+        listing = PartList(field=self._field, schema=schema_of(blank.array), pandas=blank.pandas, parts=parts)
+        kind, encoding = blank.type_name, blank.encoding
+        info = ColumnInfo(name=self._name, type=kind, encoding=encoding, digest="", checksum="")
         failed = {row: mark for row, mark in self._facts.items() if isinstance(mark, Failure)}
         info = with_marks(self._objects, info, {**self._facts, **(marks or {}), **failed})
-        return StoredColumn.listed(listing, info, self._objects.find)
+        return StoredColumn.listed(listing.but(patches=tuple(self._patches())), info, self._objects.find)
 
     def _patches(self) -> Iterator[Patch]:
         """Those of the linked parts."""
@@ -205,10 +198,8 @@ class ColumnWriter:
         starts = self._like.starts
         for patch in self._like.listing.patches:
             owners = [bisect_right(starts, row) - 1 for row in patch.rows]
-            rows = [
-                row - starts[owner] + self._links[owner] if owner in self._links else -1
-                for row, owner in zip(patch.rows, owners, strict=True)
-            ]
+            owned = zip(patch.rows, owners, strict=True)
+            rows = [row - starts[at] + self._links[at] if at in self._links else -1 for row, at in owned]
             if max(rows) >= 0:
                 yield Patch(patch.cells, tuple(rows))
 
@@ -299,8 +290,7 @@ def patched(
     info = with_marks_changed(objects, column.info, facts)
     marked = StoredColumn.listed(column.listing, info, objects.find)
     flipped = (row for row, fact in facts.items() if isinstance(fact, Failure) != (row in had_failed))
-    changed = {*cells, *flipped}
-    if not changed:
+    if not (changed := {*cells, *flipped}):
         return StoredColumn(info, objects.find)
     patch = _patch(marked, cells) if column.size > packing.TINY_BYTES else None
     if patch is None:
@@ -407,9 +397,8 @@ def taken(
             writer.add(cells(rows[span]))
 
     name, done = column.info.name, 0
-    with ColumnWriter(
-        objects, name, column, moved=lambda rows: np.full(len(rows), -1), is_key=is_key
-    ) as writer:
+    writer = ColumnWriter(objects, name, column, moved=lambda rows: np.full(len(rows), -1), is_key=is_key)
+    with writer:
         writer.add(blank)
         if other and blank.encoding == "artifact":
             writer.add(cells(order.rows))

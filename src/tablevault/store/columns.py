@@ -72,13 +72,10 @@ class StoredColumn:
             with self._open(checksum) as file:
                 table = file.schema_arrow.empty_table()
             rows, size = sum(rows for rows, _ in groups), sum(size for _, size in groups)
-        first = table.schema.field(0)
-        return PartList(
-            field=first.name,
-            schema=parts.schema_of(parts.cells_in(table[:0]).type),
-            pandas=(first.metadata or {}).get(b"tablevault.pandas", b"").decode(),
-            parts=(Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest),),
-        )
+        first, schema = table.schema.field(0), parts.schema_of(parts.cells_in(table[:0]))
+        pandas = (first.metadata or {}).get(b"tablevault.pandas", b"").decode()
+        part = Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest)
+        return PartList(field=first.name, schema=schema, pandas=pandas, parts=(part,))
 
     def _open(self, checksum: str) -> "pq.ParquetFile":
         path = self.path_of(checksum)

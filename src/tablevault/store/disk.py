@@ -15,6 +15,7 @@ from tablevault.store import system
 # can no longer be trusted without hashing it.
 _SEALED_TIME = 946_684_800
 
+Content = bytes | Sequence[bytes | memoryview]
 DAMAGE = (FormatError, FileNotFoundError)
 """What reading a damaged or missing file raises."""
 
@@ -110,7 +111,7 @@ def replace_with_link(source: str | Path, target: Path) -> None:
     system.sync([target.parent])
 
 
-def write(path: Path, data: bytes | Sequence[bytes | memoryview], *, durable: bool = True) -> None:
+def write(path: Path, data: Content, *, durable: bool = True) -> None:
     """Replace a file's content in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with _replacing(path) as partial:

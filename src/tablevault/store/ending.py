@@ -25,10 +25,8 @@ class ClaimedOperation:
     """An operation whose OS lock this process has. While it does, the operation is alive."""
 
     def __init__(self, store: Store, info: OperationInfo, liveness: BaseFileLock) -> None:
-        self.store = store
-        self.info = info
+        self.store, self.info, self.liveness = store, info, liveness
         self.workspace = Workspace.of(store.layout, info.id)
-        self.liveness = liveness
 
     @property
     def id(self) -> str:

@@ -4,7 +4,7 @@ One damaged file must not keep every deletion from reaching the disk, so damage 
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -93,9 +93,7 @@ def live_instances(store: Store) -> list[Instance]:
     return [Instance(store.layout, known[info.table_id], info) for info in store.catalog.instances()]
 
 
-def calls_used(
-    store: Store, instances: Iterable[Instance], among: Mapping[str, object] | None = None
-) -> Chosen:
+def calls_used(store: Store, instances: Iterable[Instance], among: Collection[str] | None = None) -> Chosen:
     """The calls and steps behind the instances' cells. With `among`, only those segments need be covered."""
     used: Chosen = {}
     seen, segment = set(), cache(store.catalog.segment)
@@ -109,8 +107,8 @@ def calls_used(
 
     for instance in instances:
         for builder in instance.info.builders:
-            is_wanted = among is None or builder.more_segments or among.keys() & builder.segments
-            if builder.calls in seen or not is_wanted:
+            is_wanted = among is None or any(name in among for name in builder.segments)
+            if builder.calls in seen or not (is_wanted or builder.more_segments):
                 continue
             seen.add(builder.calls)
             try:

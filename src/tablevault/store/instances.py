@@ -222,13 +222,9 @@ class Instance(Record, frozen=True, dict=True):
         parts_and_ranges = (checksum for each in files for checksum in each.listed(objects.find))
         if checks_all and not all(map(objects.is_there, parts_and_ranges)):
             return False
-        artifacts = (
-            (path_of(self.artifact_folder / info.folder, name), checksum)
-            for info in part.schema
-            if info.encoding == "artifact"
-            for listed in StoredColumn(info, objects.find).artifacts()
-            for name, checksum in listed.items()
-        )
+        columns = (StoredColumn(info, objects.find) for info in part.schema if info.encoding == "artifact")
+        lists = ((self.artifact_folder / c.info.folder, each) for c in columns for each in c.artifacts())
+        artifacts = ((path_of(folder, name), sum_) for folder, each in lists for name, sum_ in each.items())
         if self.info.shared_files:
             return not checks_all or all(objects.is_there(checksum) for _, checksum in artifacts)
         return all(objects.adopt(checksum, path, quick=True) for path, checksum in artifacts)
@@ -245,9 +241,8 @@ class Instance(Record, frozen=True, dict=True):
             raise self.damage()
 
     def damage(self) -> FormatError:
-        return FormatError(
-            f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
-        )
+        which = f'instance {self.info.id} of "{self.table.name}"'
+        return FormatError(f"{which} is damaged; verify() names the files")
 
 
 def added_folder(root: str, name: str, checksum: str) -> str:

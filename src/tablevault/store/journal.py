@@ -63,15 +63,8 @@ _ARROW_TYPES: dict[Any, pa.DataType] = {
     list[str] | None: pa.list_(pa.string()),
 }
 EXTRA_TYPES = {each.name: _ARROW_TYPES[each.type] for each in msgspec.structs.fields(Extra)}
-SCHEMA = pa.schema(
-    {
-        "key": pa.binary(KEY_BYTES),
-        "time": pa.timestamp("us", "UTC"),
-        "duration": pa.int64(),
-        "value": pa.large_string(),
-        **EXTRA_TYPES,
-    }
-)
+_NEVER_NULL = {"key": pa.binary(KEY_BYTES), "time": pa.timestamp("us", "UTC"), "duration": pa.int64()}
+SCHEMA = pa.schema({**_NEVER_NULL, "value": pa.large_string(), **EXTRA_TYPES})
 
 JournalEntry = tuple[bytes, int, int, bytes | None, Extra | None]
 """The key, the start and the duration in microseconds, the result as tagged JSON, and the rest."""
@@ -88,15 +81,12 @@ class Journal:
 
     def __init__(self, path: Path, info: SegmentInfo, keep: Callable[[pa.Table], None]) -> None:
         """`keep` is given all the calls, in batches."""
-        self.info, self._keep = info, keep
-        self._path = path
+        self._path, self.info, self._keep = path, info, keep
         self._file: int | None = None
         self._lock = threading.Lock()
         self._closed = False
         self._recent: list[Any] = []
-        self._recent_bytes = 0
-        self.count = 0
-        self._synced = 0
+        self.count = self._synced = self._recent_bytes = 0
 
     def append(self, key: bytes, time: int, duration: int, value: bytes | int) -> int:
         """Record one plain success, and give its number. Every row comes this way, so it is kept short.
@@ -156,8 +146,7 @@ class Journal:
             self._keep(to_table(recent))
 
     def sync(self) -> None:
-        count = self.count
-        if count > self._synced:
+        if (count := self.count) > self._synced:
             system.sync([self._path] if self._synced else [self._path, self._path.parent])
             self._synced = count
 

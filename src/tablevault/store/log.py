@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,20 +93,17 @@ def size(path: Path) -> int:
 
 def last_hash(path: Path) -> str:
     """The hash that the last line states. Only the end of the file is read."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 100, 0))
-            return file.read().rpartition(_HASH_FIELD)[2][:64].decode(errors="replace")
-    except FileNotFoundError:
-        return ""
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 100, 0))
+        return file.read().rpartition(_HASH_FIELD)[2][:64].decode(errors="replace")
+    return ""
 
 
 def read(path: Path) -> Iterator[tuple[Entry | None, str]]:
     """Each line's entry and true hash. A line that was altered, or is unreadable, has no entry."""
-    if not path.exists():
-        return
-    with open(path, "rb") as file:
-        yield from map(parse, file)
+    if path.exists():
+        with open(path, "rb") as file:
+            yield from map(parse, file)
 
 
 def parse(line: bytes) -> tuple[Entry | None, str]:
@@ -131,17 +129,12 @@ def parse(line: bytes) -> tuple[Entry | None, str]:
 
 def chain_problems(path: Path, head: str) -> list[str]:
     """Where the chain of hashes is broken. `head` is the last hash, as the catalog has it."""
-    problems, previous = [], ""
+    found, previous = [], ""
     for number, (entry, digest) in enumerate(read(path), 1):
         if entry is None:
-            problems.append(f"line {number} was altered: it does not match its hash")
+            found.append(f"line {number} was altered: it does not match its hash")
         elif entry.previous != previous:
-            problems.append(
-                f"line {number} breaks the hash chain: a line before it was removed, added or moved"
-            )
+            found.append(f"line {number} breaks the hash chain: a line before it was removed, added or moved")
         previous = digest
-    if previous != head:
-        problems.append(
-            "the hash chain does not end where the catalog says: its last lines were removed or replaced"
-        )
-    return problems
+    ending = "the hash chain does not end where the catalog says: its last lines were removed or replaced"
+    return found if previous == head else [*found, ending]

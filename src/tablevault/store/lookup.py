@@ -146,19 +146,16 @@ def instance_by_id(store: Store, instance_id: str) -> Instance | None:
 def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundError:
     which = f' of version "{version}"' if version else ""
     if store.catalog.latest(table.id, version, until=table.retired):
-        return NotFoundError(
-            f'table "{table.name}" has no active instance{which}; '
-            "read an earlier one by its id, or execute it again"
-        )
+        way_out = "read an earlier one by its id, or execute it again"
+        return NotFoundError(f'table "{table.name}" has no active instance{which}; {way_out}')
     has_none = f'table "{table.name}" has no instance{which}'
     if version and (others := [each for each in store.catalog.versions(table.id) if each != version]):
         hint = " It is the current one; promote another." if version == table.current else ""
         return NotFoundError(f"{has_none}.{hint}{suggest(version, others)}")
     for each in store.catalog.unfinished():
         if each.table_id == table.id and each.status == "paused" and version in (None, each.version):
-            return NotFoundError(
-                f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
-            ).advising(resume_process=each.id)
+            message = f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
+            return NotFoundError(message).advising(resume_process=each.id)
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
     return NotFoundError(f"{has_none} yet; {way_out} first")
 
@@ -167,11 +164,8 @@ def all_instances(store: Store) -> list[Instance]:
     """Oldest first, the deleted ones too."""
     with store.catalog.atomic(write=False):
         known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
-        found = [
-            Instance(store.layout, known[info.table_id], info, archived)
-            for archived in (False, True)
-            for info in store.catalog.instances(archived=archived)
-        ]
+        stored = [(info, gone) for gone in (False, True) for info in store.catalog.instances(archived=gone)]
+    found = (Instance(store.layout, known[info.table_id], info, archived) for info, archived in stored)
     return sorted(found, key=lambda instance: instance.info.sequence)
 
 

@@ -35,9 +35,8 @@ def check_name(kind: str, name: object) -> str:
     if isinstance(name, str) and is_legal(name):
         return name
     if isinstance(name, str) and DEVICE.fullmatch(name):
-        raise ArgumentError(
-            f'"{name}" is not a legal {kind}: Windows reserves it, and a vault must be movable'
-        )
+        why = "Windows reserves it, and a vault must be movable"
+        raise ArgumentError(f'"{name}" is not a legal {kind}: {why}')
     raise ArgumentError(f"{shorten(name)} is not a legal {kind}: use 1 to 100 letters, digits, - and _")
 
 
@@ -58,9 +57,8 @@ def check_table_name(name: object) -> str:
     if name.startswith("_"):
         raise ArgumentError(f'"{name}" is not a legal table name: a leading _ marks the metadata tables')
     if name.lower() == "self":
-        raise ArgumentError(
-            f'"{name}" is not a legal table name: references use it for the instance being built'
-        )
+        why = "references use it for the instance being built"
+        raise ArgumentError(f'"{name}" is not a legal table name: {why}')
     return name
 
 

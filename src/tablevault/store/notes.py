@@ -33,14 +33,9 @@ class Note(Record, frozen=True):
 
 
 def lapse_note(builder: str, count: int) -> Note:
-    rest = (
-        "it no longer applies, because the cells that it was"
-        if count == 1
-        else "they no longer apply, because the cells that they were"
-    )
-    return Note(
-        NoteKind.LAPSED, f"{counted(count, 'correction')} lapsed: {rest} based on have changed", builder
-    )
+    effect = "it no longer applies" if count == 1 else "they no longer apply"
+    cause = f"the cells that {'it was' if count == 1 else 'they were'} based on have changed"
+    return Note(NoteKind.LAPSED, f"{counted(count, 'correction')} lapsed: {effect}, because {cause}", builder)
 
 
 def waiting_note(operation_id: str) -> str:

@@ -25,8 +25,7 @@ class Objects:
     """One operation's objects."""
 
     def __init__(self, own: Path, shared: Path) -> None:
-        self._own = str(own)
-        self._shared = str(shared)
+        self._own, self._shared = str(own), str(shared)
         self._temporary_paths = map(f"{own}{os.sep}.{secrets.token_hex(4)}-{{}}".format, itertools.count())
         self._lock = threading.Lock()
         self._unsynced: list[str] = []
@@ -102,11 +101,9 @@ class Objects:
             identity = _identity(path, checksum)
         except FileNotFoundError:
             return False
-        if identity not in self._sound:
-            if not disk.is_sound(path, checksum):
-                return False
+        if identity not in self._sound and disk.is_sound(path, checksum):
             self._sound.add(identity)
-        return True
+        return identity in self._sound
 
     def take_in(self, path: str | Path, checksum: str) -> None:
         """Move in a file that is known to have this checksum."""
@@ -120,8 +117,7 @@ class Objects:
         self._unsynced.append(own)
 
     def sync(self) -> None:
-        paths = self._unsynced[:]
-        if paths:
+        if paths := self._unsynced[:]:
             system.sync([self._own, *paths])
             del self._unsynced[: len(paths)]
 

@@ -6,10 +6,10 @@ The catalog is rebuilt when it is lost, damaged or older than those files.
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tablevault.errors import ArgumentError, FormatError, NotFoundError, StorageError, warn
 from tablevault.store import calls, descriptions, disk, log, names, system, tables
@@ -18,15 +18,7 @@ from tablevault.store.corrections import chained
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.layout import DESCRIPTION, Layout
 from tablevault.store.names import refuse_url
-from tablevault.store.records import (
-    FORMAT,
-    UNFINISHED,
-    InstanceInfo,
-    OperationInfo,
-    SegmentInfo,
-    TableInfo,
-    VaultInfo,
-)
+from tablevault.store.records import FORMAT, InstanceInfo, OperationInfo, SegmentInfo, TableInfo, VaultInfo
 from tablevault.store.store import Store, writing
 
 T = TypeVar("T")
@@ -102,10 +94,8 @@ def checked_format(layout: Layout) -> int:
     if type(version) is not int or version < 1:
         raise FormatError(f"{layout.root} is not a vault: its description.yaml names no format")
     if version > FORMAT:
-        raise FormatError(
-            f"{layout.root} is in format {version}, but this release reads up to format {FORMAT}; "
-            "upgrade TableVault"
-        )
+        limit = f"this release reads up to format {FORMAT}"
+        raise FormatError(f"{layout.root} is in format {version}, but {limit}; upgrade TableVault")
     return version
 
 
@@ -159,15 +149,9 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
         system.unlink(journals[1])  # it would be played into the new file
         system.replace_database(fresh, layout.catalog)
         system.sync([layout.metadata])
-        operation = OperationInfo(
-            id=names.new_id("op"),
-            kind="rebuild_catalog",
-            status="succeeded",
-            author=author,
-            root_author=author,
-            started=names.now(),
-            ended=names.now(),
-        )
+        now = names.now()
+        facts: dict[str, Any] = {"author": author, "root_author": author, "started": now, "ended": now}
+        operation = OperationInfo(id=names.new_id("op"), kind="rebuild_catalog", status="succeeded", **facts)
         with store.transaction() as transaction:
             transaction.record(operation, "succeeded", author)
         return operation.id
@@ -216,16 +200,15 @@ def _add_operations(layout: Layout, catalog: Catalog) -> list[log.Entry]:
     lines = list(log.read(layout.log))
     entries = [entry for entry, _ in lines if entry]
     catalog.set_fact("log_head", lines[-1][1] if lines else "")
-    for entry in {entry.operation.id: entry for entry in entries}.values():
+    last = {entry.operation.id: entry for entry in entries}
+    for entry in last.values():
         catalog.put_operation(entry.operation)
-        if entry.operation.status in UNFINISHED:
-            catalog.add_locks(entry.operation.id, entry.locks)
+    for operation in catalog.unfinished():
+        catalog.add_locks(operation.id, last[operation.id].locks)
     return entries
 
 
-def _add_segments(
-    layout: Layout, catalog: Catalog, entries: Sequence[log.Entry], checksums: Mapping[str, str]
-) -> None:
+def _add_segments(layout: Layout, catalog: Catalog, entries: list[log.Entry], sums: dict[str, str]) -> None:
     """In the order of their commits, since the newest answer to a call is the one that is reused.
 
     The log gives that order. The first release logged no sequences, so its segments come first, in the
@@ -246,7 +229,7 @@ def _add_segments(
     owners |= {table.id: table.id for table in tables}
     sequence = 0
     for info in sorted(found, key=place):
-        if checksums.get(info.id, info.checksum) == info.checksum:
+        if sums.get(info.id, info.checksum) == info.checksum:
             sequence = max(sequence + 1, sequences.get(info.id, 0))
             owner = owners.get(info.table_id, info.table_id)
             catalog.put_segment(info.but(sequence=sequence, table_id=owner))

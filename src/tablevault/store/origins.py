@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -115,20 +116,14 @@ def put_origins_file(objects: Objects, origins: Origins) -> str:
     indices = np.array([*(used.get(name, -1) for name in origins.segments), -1], np.int32)[origins.segment]
     names = pa.array(list(used), pa.string())
     segment = pa.DictionaryArray.from_arrays(pa.array(indices, mask=indices < 0), names)
-    return put_table(
-        objects,
-        pa.table({"segment": segment, "call": np.where(indices < 0, 0, origins.number)}),
-        use_dictionary=["segment"],
-        column_encoding={"call": "DELTA_BINARY_PACKED"},
-        write_statistics=False,
-    )
+    table = pa.table({"segment": segment, "call": np.where(indices < 0, 0, origins.number)})
+    options: dict[str, Any] = {"use_dictionary": ["segment"], "write_statistics": False}
+    return put_table(objects, table, column_encoding={"call": "DELTA_BINARY_PACKED"}, **options)
 
 
 def with_origins(objects: Objects, builder: BuilderInfo, origins: Origins) -> BuilderInfo:
-    used = origins.used()
-    return builder.but(
-        calls=put_origins(objects, origins), segments=used[:_LISTED], more_segments=len(used) > _LISTED
-    )
+    used, checksum = origins.used(), put_origins(objects, origins)
+    return builder.but(calls=checksum, segments=used[:_LISTED], more_segments=len(used) > _LISTED)
 
 
 def read_origins(checksum: str, path_of: PathOf) -> Origins:

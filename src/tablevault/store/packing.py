@@ -8,7 +8,7 @@ import numpy as np
 
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
-from tablevault.store.parts import Part, PartList, Patch, put_part
+from tablevault.store.parts import Part, PartList, put_part
 from tablevault.store.records import ColumnInfo
 from tablevault.values import slices
 
@@ -67,9 +67,7 @@ def _rewritten(objects: Objects, column: StoredColumn, start: int, stop: int, is
 
 
 def without_patches(listing: PartList, rows: range | set[int]) -> PartList:
-    patches = (
-        Patch(each.cells, tuple(-1 if row in rows else row for row in each.rows)) for each in listing.patches
-    )
+    patches = (p.but(rows=tuple(-1 if row in rows else row for row in p.rows)) for p in listing.patches)
     return listing.but(patches=tuple(each for each in patches if max(each.rows) >= 0))
 
 

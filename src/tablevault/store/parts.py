@@ -72,8 +72,8 @@ class PartList(Record, frozen=True, kw_only=True, omit_defaults=True):
         return [*self.parts, *(patch.cells for patch in self.patches)]
 
 
-def schema_of(kind: pa.DataType) -> bytes:
-    return pa.schema({"": kind}).serialize().to_pybytes()  # type: ignore[no-any-return]
+def schema_of(cells: pa.Array | pa.ChunkedArray) -> bytes:
+    return pa.schema({"": cells.type}).serialize().to_pybytes()  # type: ignore[no-any-return]
 
 
 def put_part(objects: Objects, field: str, cells: Column, size: int, *, is_key: bool = False) -> Part:
@@ -87,27 +87,16 @@ def put_part(objects: Objects, field: str, cells: Column, size: int, *, is_key: 
     if array.type == pa.large_string() and size < 2**31:
         array = pa.concat_arrays([array]) if array.get_total_buffer_size() >= 2**31 else array
         array = array.cast(pa.string())
-    file = put_table(
-        objects,
-        pa.Table.from_arrays([array], schema=pa.schema([pa.field(field, array.type, metadata=facts)])),
-        # For short cells in bulk, time counts more than space.
-        "snappy" if size >= _BULK_BYTES and len(array) >= _SAMPLE else "zstd",
-        use_dictionary=_repeats(array),
-        write_statistics=False,
-    )
-    manifest = None
+    table = pa.Table.from_arrays([array], schema=pa.schema([pa.field(field, array.type, metadata=facts)]))
+    # For short cells in bulk, time counts more than space.
+    compression = "snappy" if size >= _BULK_BYTES and len(array) >= _SAMPLE else "zstd"
+    file = put_table(objects, table, compression, use_dictionary=_repeats(array), write_statistics=False)
+    part = Part(file=file, rows=len(cells), size=size, has_blanks=bool(cells.blanks().any()))
     if cells.encoding == "artifact":
         listed = msgspec.json.encode(cells.artifacts, order="sorted")
-        manifest = objects.put_bytes(msgspec.json.format(listed))
+        part = part.but(manifest=objects.put_bytes(msgspec.json.format(listed)))
     hashes = hashes_of(cells.flat) if is_key and len(cells) >= SHORTEST_FILTERED else None
-    return Part(
-        file=file,
-        rows=len(cells),
-        size=size,
-        has_blanks=bool(cells.blanks().any()),
-        manifest=manifest,
-        filter=None if hashes is None else objects.put_bytes(make_filter(hashes)),
-    )
+    return part if hashes is None else part.but(filter=objects.put_bytes(make_filter(hashes)))
 
 
 def _repeats(array: pa.Array) -> bool:

@@ -310,9 +310,8 @@ class CascadeInfo(Record, frozen=True, kw_only=True):
     """Some of those may have been in no instance, since the run that had them did not finish."""
 
     def shown(self) -> dict[str, Any]:
-        facts = self.to_dict()
-        for name in ("question", "state", "has_lost_rows", "has_untraced_rows"):
-            del facts[name]
+        hidden = ("question", "state", "has_lost_rows", "has_untraced_rows")
+        facts = {name: value for name, value in self.to_dict().items() if name not in hidden}
         for walk in facts["walks"]:
             del walk["training_calls"]
         return facts
@@ -531,12 +530,9 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     def part(self, columns: Iterable[str], builder: BuilderInfo | None = None) -> Self:
         """With only some columns, and only one builder's other files."""
         own = {p: sum_ for p, sum_ in self.checksums.items() if builder and f"/{builder.name}." in p}
-        return self.but(
-            schema=tuple(self.columns[name] for name in columns),
-            builders=(builder,) if builder else (),
-            arrivals=self.arrivals if builder and builder.index else msgspec.UNSET,
-            checksums=own,
-        )
+        schema, builders = tuple(self.columns[name] for name in columns), (builder,) if builder else ()
+        arrivals = self.arrivals if builder and builder.index else msgspec.UNSET
+        return self.but(schema=schema, builders=builders, arrivals=arrivals, checksums=own)
 
     def with_builder(self, name: str | None, **changes: Any) -> Self:
         return self.but(builders=tuple(b.but(**changes) if b.name == name else b for b in self.builders))

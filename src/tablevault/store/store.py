@@ -39,9 +39,7 @@ class Transaction:
     """What a catalog transaction does besides its own updates."""
 
     def __init__(self, store: "Store") -> None:
-        self.layout = store.layout
-        self.catalog = store.catalog
-        self._format = store.format
+        self.layout, self.catalog, self._format = store.layout, store.catalog, store.format
         self.finish = _Finish(log_offset=log.size(store.layout.log))
         self._vacated: set[Path] = set()
 
@@ -124,9 +122,8 @@ class Store:
                 try:
                     lock.acquire(timeout=wait, poll_interval=0.003)
                 except Timeout:
-                    raise LockError(
-                        "another process has been committing to this vault for ten minutes"
-                    ) from None
+                    message = "another process has been committing to this vault for ten minutes"
+                    raise LockError(message) from None
             self._local.held = True
             yield
         finally:
@@ -211,9 +208,8 @@ class Store:
             try:
                 return read()
             except FileNotFoundError as error:
-                raise FormatError(
-                    f"a file of the vault is missing ({error}); verify() lists the damage"
-                ) from None
+                message = f"a file of the vault is missing ({error}); verify() lists the damage"
+                raise FormatError(message) from None
 
     def _finish(self) -> None:
         if not (pending := self.catalog.fact("finish", b"")):
@@ -257,6 +253,5 @@ def writing() -> Iterator[None]:
 def storage_error(error: OSError) -> StorageError:
     if isinstance(error, FileNotFoundError):
         return StorageError(f"a file is missing ({error}); verify() lists any damage to the vault")
-    return StorageError(
-        f"cannot write to the vault: {error}. Check its free space and permissions, then try again."
-    )
+    way_out = "Check its free space and permissions, then try again."
+    return StorageError(f"cannot write to the vault: {error}. {way_out}")

@@ -37,11 +37,10 @@ def archive(transaction: Transaction, workspace: Workspace, table: TableInfo) ->
 def take_name(transaction: Transaction, workspace: Workspace, name: str, table_id: str) -> None:
     """Make `name` free for a table, by ending another table's alias."""
     other = transaction.catalog.table_named(name)
+    if other is None and transaction.is_taken(transaction.layout.tables / name):
+        problem = f'the folder tables/{name} is in the way of a table "{name}"'
+        raise ArgumentError(f"{problem}; move it out of the vault")
     if other is None or other.id == table_id:
-        if other is None and transaction.is_taken(transaction.layout.tables / name):
-            raise ArgumentError(
-                f'the folder tables/{name} is in the way of a table "{name}"; move it out of the vault'
-            )
         return
     if names.normal(other.name) == names.normal(name):
         raise ArgumentError(f'table "{other.name}" exists already; choose another name')

@@ -84,10 +84,8 @@ class RunningBuilder(Record, frozen=True, kw_only=True):
     """The ids of those that are confirmations."""
 
     def failures(self) -> dict[int, Failure]:
-        return {
-            row: Failure(cause, self.failure_kinds.get(row) or earlier_releases.failure_kind(cause))
-            for row, cause in self.failed.items()
-        }
+        kinds, parse_kind = self.failure_kinds, earlier_releases.failure_kind
+        return {row: Failure(why, kinds.get(row) or parse_kind(why)) for row, why in self.failed.items()}
 
 
 class Checkpoint(Record, frozen=True, kw_only=True):

@@ -49,8 +49,7 @@ def verify(store: Store) -> list[str]:
 class _Check:
     def __init__(self, store: Store, sound: set[_Identity]) -> None:
         """`sound` has the files that were found to be so, which are not hashed again."""
-        self.store = store
-        self.layout = store.layout
+        self.store, self.layout = store, store.layout
         self._sound, self._damaged = sound, set[_Identity]()
         self._found: list[str] = []
         self._lists: set[str] = set()

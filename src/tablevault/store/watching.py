@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from fnmatch import translate
@@ -14,6 +14,7 @@ from pathlib import Path
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.store import descriptions, disk
 from tablevault.store.layout import Layout, is_vault
+from tablevault.store.names import Names
 from tablevault.store.records import InstanceInfo, VaultInfo, Watched
 
 _FINE_TICK, _COARSE_TICK = 0.02, 2.0
@@ -56,9 +57,7 @@ def split_pattern(path: str) -> tuple[str, str]:
     return top, rest
 
 
-def folder_patterns(
-    extension: str | Sequence[str] | None, glob: str | Sequence[str] | None
-) -> tuple[str, ...]:
+def folder_patterns(extension: Names, glob: Names) -> tuple[str, ...]:
     if extension and glob:
         raise ArgumentError("give either extension or glob")
     given = extension or glob or ()

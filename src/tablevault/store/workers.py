@@ -226,13 +226,9 @@ def _start(arguments: list[str], channel: socket.socket) -> "subprocess.Popen[by
     if sys.platform != "win32":
         return subprocess.Popen(command, stdin=pipe, pass_fds=[channel.fileno()], start_new_session=True)
     # A virtual environment's python.exe only starts the real one, which has another process id.
-    child = subprocess.Popen(
-        command,
-        stdin=pipe,
-        executable=sys._base_executable,
-        env={**os.environ, "__PYVENV_LAUNCHER__": sys.executable},
-        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
-    )
+    python, flags = sys._base_executable, subprocess.CREATE_NEW_PROCESS_GROUP
+    environment = {**os.environ, "__PYVENV_LAUNCHER__": sys.executable}
+    child = subprocess.Popen(command, stdin=pipe, executable=python, env=environment, creationflags=flags)
     with child.stdin:
         child.stdin.write(channel.share(child.pid))
     return child

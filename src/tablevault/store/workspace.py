@@ -4,7 +4,8 @@ import itertools
 import os
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,8 +30,7 @@ T = TypeVar("T")
 
 class Workspace:
     def __init__(self, layout: Layout, folder: Path) -> None:
-        self.layout = layout
-        self.folder = folder
+        self.layout, self.folder = layout, folder
         self.objects = Objects(folder / "objects", layout.objects)
         self.sealed: dict[str, SegmentInfo] = {}
         """Segments that are written and not yet in the catalog."""
@@ -62,9 +62,7 @@ class Workspace:
     def save(self, name: str, record: object, *, durable: bool = True) -> None:
         self.save_bytes(name, msgspec.json.encode(record), durable=durable)
 
-    def save_bytes(
-        self, name: str, data: bytes | Sequence[bytes | memoryview], *, durable: bool = False
-    ) -> None:
+    def save_bytes(self, name: str, data: disk.Content, *, durable: bool = False) -> None:
         disk.write(self.folder / name, data, durable=durable)
 
     def append_bytes(self, name: str, data: bytes) -> None:
@@ -72,11 +70,9 @@ class Workspace:
             file.write(data)
 
     def load_bytes(self, name: str, most: int = -1) -> bytes:
-        try:
-            with open(self.folder / name, "rb") as file:
-                return file.read(most)
-        except FileNotFoundError:
-            return b""
+        with suppress(FileNotFoundError), open(self.folder / name, "rb") as file:
+            return file.read(most)
+        return b""
 
     def discard(self, name: str) -> None:
         disk.remove(self.folder / name)

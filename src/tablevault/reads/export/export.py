@@ -28,7 +28,7 @@ from tablevault.values.records import Record
 from tablevault.values.text import printable
 
 
-class ExportRequest(Record, frozen=True, kw_only=True):
+class ExportRequest(Record, frozen=True):
     """The arguments of `TableVault.export`."""
 
     table: str

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
@@ -13,29 +13,16 @@ from urllib.parse import urlsplit
 
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.store.names import url_scheme
-from tablevault.store.places.place import (
-    BLOCK,
-    AbsentKeyError,
-    Listed,
-    Meter,
-    Place,
-    RemoteError,
-    Span,
-    TransientError,
-    for_each,
-    is_safe_key,
-)
+from tablevault.store.places import place
+from tablevault.store.places.place import AbsentKeyError, Listed, Place, RemoteError, Span, TransientError
 from tablevault.store.watching import any_glob
-from tablevault.values.file_names import escaped
 from tablevault.values.records import Record
 
 _ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
 _STATUS = re.compile(r"status code: (\d{3})")
 _NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound|InvalidBucketName)</Code>")
-_WRONG_REGION = re.compile(
-    r"<Code>(AuthorizationHeaderMalformed|PermanentRedirect)<|redirect without LOCATION"
-)
+_ELSEWHERE = re.compile(r"<Code>(AuthorizationHeaderMalformed|PermanentRedirect)<|redirect without LOCATION")
 _EXPIRED = re.compile(r"ExpiredToken|TokenRefreshRequired|invalid_grant|token (is|has) expired|Signed expiry")
 _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.A | re.I)
 _HEADER = re.compile(r"[ -~]*")
@@ -49,20 +36,12 @@ class _Cloud(Record, frozen=True):
     credentials: str
 
 
+_AWS_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_AZURE_CREDENTIALS = "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY"
 _CLOUDS = {
-    "s3": _Cloud(
-        "S3Store",
-        "endpoint",
-        ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
-        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
-    ),
+    "s3": _Cloud("S3Store", "endpoint", _AWS_ENDPOINTS, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"),
     "gs": _Cloud("GCSStore", "base_url", ("GOOGLE_BASE_URL",), "GOOGLE_APPLICATION_CREDENTIALS"),
-    "az": _Cloud(
-        "AzureStore",
-        "endpoint",
-        ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
-        "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
-    ),
+    "az": _Cloud("AzureStore", "endpoint", ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"), _AZURE_CREDENTIALS),
 }
 
 
@@ -87,10 +66,9 @@ class Url(Record, frozen=True):
                 f'the URL {scheme}://... has a login or a "?", which may hold a credential. Write it as '
                 f"{scheme}://BUCKET/PATH, and put credentials in the cloud's usual environment variables."
             )
-        if not _BUCKET.fullmatch(bucket) or (key and not (is_safe_key(key) and key.isprintable())):
-            raise ArgumentError(
-                f'the URL {scheme}://... is not {scheme}://BUCKET/PATH, with no empty, "." or ".." part'
-            )
+        if not _BUCKET.fullmatch(bucket) or (key and not (place.is_safe_key(key) and key.isprintable())):
+            form = f'{scheme}://BUCKET/PATH, with no empty, "." or ".." part'
+            raise ArgumentError(f"the URL {scheme}://... is not {form}")
         return Url(scheme.lower(), bucket, key)
 
     @property
@@ -113,10 +91,8 @@ class BucketPlace(Place):
         try:
             self._obstore = import_module("obstore")
         except ImportError:
-            raise ArgumentError(
-                f'{url.scheme}:// needs the extra "remote": '
-                'run pip install ".[remote]" in a clone of TableVault'
-            ) from None
+            way_out = 'run pip install ".[remote]" in a clone of TableVault'
+            raise ArgumentError(f'{url.scheme}:// needs the extra "remote": {way_out}') from None
         self._url, self._cloud = url, _CLOUDS[url.scheme]
         self._prefix = f"{url.key}/" if url.key else ""
         self._endpoint = _endpoint(self._cloud)
@@ -129,7 +105,7 @@ class BucketPlace(Place):
     def _read(self, key: str, span: Span | None) -> Iterator[bytes]:
         with self._request("read") as store:
             reply = self._obstore.get(store, self._prefix + key, options={"range": span} if span else {})
-            for block in reply.stream(BLOCK):
+            for block in reply.stream(place.BLOCK):
                 yield bytes(block)
 
     def _size(self, key: str) -> int:
@@ -151,11 +127,10 @@ class BucketPlace(Place):
             self._count(requests=-(-size // part) + 1)
 
     def _create(self, key: str, data: bytes) -> bool:
-        try:
+        with suppress(FileExistsError):
             self._put(key, data, "create")
-        except FileExistsError:
-            return False
-        return True
+            return True
+        return False
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
         with self._request(mode) as store:
@@ -204,10 +179,8 @@ class BucketPlace(Place):
                     f'Google credentials of the type "{found[1]}" are not supported. Point '
                     f"{self._cloud.credentials} at a service account's key, or at a user's own login."
                 ) from None
-            raise RemoteError(
-                f"the environment's settings for {self.name} are incomplete or wrong; "
-                f"check {self._cloud.credentials}"
-            ) from None
+            problem = f"the environment's settings for {self.name} are incomplete or wrong"
+            raise RemoteError(f"{problem}; check {self._cloud.credentials}") from None
 
     def _explained(self, error: Exception, use: str) -> Exception:
         kinds, text = self._obstore.exceptions, str(error)
@@ -230,7 +203,7 @@ class BucketPlace(Place):
                 f"access to {self.name} was denied{self._at}. Check {self._cloud.credentials}, "
                 f"and that they may {_RIGHTS.get(use, 'write to')} the bucket."
             )
-        if _WRONG_REGION.search(text):
+        if _ELSEWHERE.search(text):
             return RemoteError(f"{self.name} is in another region; set AWS_REGION to the bucket's")
         if isinstance(error, kinds.InvalidPathError):
             return RemoteError(f"{self.name} has a file whose name cannot be a path")
@@ -249,8 +222,7 @@ def _endpoint(cloud: _Cloud) -> str | None:
     for each in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
         if cloud.store == "S3Store" and not _HEADER.fullmatch(os.environ.get(each, "")):
             raise ArgumentError(f"{each} has a line break or another character that cannot be sent")
-    name = next((each for each in cloud.endpoints if os.environ.get(each)), None)
-    if name is None:
+    if (name := next(filter(os.environ.get, cloud.endpoints), None)) is None:
         return None
     found = _ENDPOINT.fullmatch(os.environ[name])
     if not found or int(found[1] or 0) > 65_535:
@@ -271,57 +243,18 @@ def local_copy(url: str | os.PathLike[str], *, patterns: Sequence[str] = ()) -> 
         top, _, _ = given.key.partition("*")[0].rpartition("/")
         address = given.but(key=top)
         filters.append(any_glob([f"./{given.key.removeprefix(top).lstrip('/')}"]))
-    place = BucketPlace(address.parent)
+    parent = BucketPlace(address.parent)
     may_be_file = given.key and given == address and not os.fspath(url).endswith("/")
-    if may_be_file and (size := place.size(address.name)) is not None:
+    if may_be_file and (size := parent.size(address.name)) is not None:
         files = [Listed(address.name, size)]
     else:
         inside = f"{address.name}/" if address.key else ""
-        named = ((file, file.key.removeprefix(inside)) for file in files_below(place, address.name))
+        named = ((file, file.key.removeprefix(inside)) for file in place.files_below(parent, address.name))
         files = [file for file, name in named if all(each.fullmatch(name) for each in filters)]
     if not files:
         matching = f" that matches {' or '.join(patterns)}" if patterns else ""
         raise NotFoundError(f"there is no file to read at {given}{matching}")
     with tempfile.TemporaryDirectory(prefix="tablevault-copy-") as temporary:
         folder = Path(temporary) if address.key else Path(temporary, address.bucket)
-        download_files(place, files, folder)
+        place.download_files(parent, files, folder)
         yield folder / address.name
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    """Each file at any depth, by its key."""
-    return {each.relative_to(folder).as_posix(): each for each in sorted(folder.rglob("*")) if each.is_file()}
-
-
-def upload_files(place: Place, files: dict[str, Path]) -> None:
-    meter = Meter()
-    for_each(lambda key: place.put(key, files[key], meter), files, meter)
-
-
-def download_files(place: Place, files: Sequence[Listed], folder: Path) -> None:
-    meter = Meter()
-
-    def receive(file: Listed) -> None:
-        if place.download(file.key, reserved(place, file.key, folder), file.size, meter) is None:
-            raise NotFoundError(f"{place.name_of(file.key)} was deleted while it was being copied")
-
-    for_each(receive, files, meter)
-
-
-def reserved(place: Place, key: str, folder: Path) -> Path:
-    """A new, empty file in `folder` for a key, which must neither leave it nor take another key's file."""
-    if not is_safe_key(key) or (os.name == "nt" and escaped(key) != key):
-        raise RemoteError(f"{place.name_of(key)} has a name that cannot be a path on this machine")
-    try:
-        (path := folder / key).parent.mkdir(parents=True, exist_ok=True)
-        path.touch(exist_ok=False)
-    except OSError as error:
-        raise RemoteError(f"cannot make a copy of {place.name_of(key)}: {error.strerror}") from error
-    return path
-
-
-def files_below(place: Place, folder: str) -> list[Listed]:
-    """Without the empty keys by which some tools mark a folder."""
-    listed = place.listing(folder)
-    folders = {folder} | {each.key[:at] for each in listed for at, sign in enumerate(each.key) if sign == "/"}
-    return [each for each in listed if each.size or each.key not in folders]

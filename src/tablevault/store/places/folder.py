@@ -10,15 +10,8 @@ from pathlib import Path
 
 from tablevault.errors import FormatError
 from tablevault.store import disk, system
-from tablevault.store.places.place import (
-    BLOCK,
-    AbsentKeyError,
-    Listed,
-    Place,
-    RemoteError,
-    Span,
-    TransientError,
-)
+from tablevault.store.places import place
+from tablevault.store.places.place import AbsentKeyError, Listed, Place, RemoteError, Span, TransientError
 
 UNFINISHED = ".unfinished"
 # With no hard links, put-if-absent renames a folder that holds the content under this name. That is
@@ -46,7 +39,7 @@ class FolderPlace(Place):
         with self._request(), self._file(key).open("rb") as file:
             start, end = span or (0, os.fstat(file.fileno()).st_size)
             file.seek(start)
-            while block := file.read(min(BLOCK, end - file.tell())):
+            while block := file.read(min(place.BLOCK, end - file.tell())):
                 yield block
 
     def _size(self, key: str) -> int:
@@ -136,10 +129,8 @@ class FolderPlace(Place):
             raise AbsentKeyError from None
         except OSError as error:
             kind = TransientError if error.errno in (errno.ESTALE, errno.ETIMEDOUT) else RemoteError
-            raise kind(
-                f"cannot use the folder {self.name}: {error.strerror or error}. "
-                "Check the path, its free space and its permissions, then try again."
-            ) from error
+            way_out = "Check the path, its free space and its permissions, then try again."
+            raise kind(f"cannot use the folder {self.name}: {error.strerror or error}. {way_out}") from error
 
 
 def _create_without_link(staged: Path, target: Path) -> bool:
