@@ -26,8 +26,7 @@ import numpy as np
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.loop import carry_calls_into_threads
 from tablevault.store import disk
-from tablevault.store.calls import read_calls
-from tablevault.store.origins import Origins
+from tablevault.store.calls import Origins, read_calls
 from tablevault.store.records import RecordedRead
 from tablevault.values import hashing
 from tablevault.values.records import Mutable

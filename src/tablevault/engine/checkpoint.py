@@ -15,7 +15,7 @@ from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.classify import SortedRows
 from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts
-from tablevault.store.origins import put_origins
+from tablevault.store.calls import put_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode
 from tablevault.store.unfinished import (
     CHECKPOINT_FILE,

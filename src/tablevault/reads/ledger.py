@@ -11,9 +11,9 @@ from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
 from tablevault.reads import listing
 from tablevault.store import calls
+from tablevault.store.calls import read_origins
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
-from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import BuilderInfo, SegmentInfo
 from tablevault.store.store import Store

@@ -11,9 +11,8 @@ import pyarrow as pa
 from tablevault.builders.shape import Shape
 from tablevault.store import calls
 from tablevault.store.building import Made
-from tablevault.store.calls import Keys, index_in, key_array
+from tablevault.store.calls import Keys, Origins, index_in, key_array, read_origins
 from tablevault.store.marks import Mark
-from tablevault.store.origins import Origins, read_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import CHECKPOINT_FILE, GROWING_FIELDS, Advance, Checkpoint, RunningBuilder

@@ -9,10 +9,9 @@ import msgspec
 
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.store import names
-from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.calls import segment_objects
 from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files, attachments
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.records import FORMAT, InstanceInfo, SegmentInfo, TableInfo

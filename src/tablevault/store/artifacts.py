@@ -14,9 +14,8 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from tablevault.store import disk, system
-from tablevault.store.attachments import file_stem
 from tablevault.store.columns import StoredColumn
-from tablevault.store.instances import Instance, added_folder
+from tablevault.store.instances import Instance, added_folder, file_stem
 from tablevault.store.layout import SHARED_FILES
 from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.store import Transaction

@@ -14,14 +14,13 @@ import pyarrow as pa
 from tablevault.store import descriptions, disk, names, parts, system, tables
 from tablevault.store.arrivals import arrivals_at
 from tablevault.store.artifacts import StagedArtifacts, place_own_artifacts, stage_artifacts
-from tablevault.store.attachments import Attachment, archived_files, attachments
+from tablevault.store.calls import Origins, read_origins, with_origins
 from tablevault.store.column_writer import ColumnWriter, RowOrder, patched, taken
 from tablevault.store.columns import StoredColumn
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Attachment, Instance, archived_files, attachments
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.marks import Fact, Mark
 from tablevault.store.notes import Note
-from tablevault.store.origins import Origins, read_origins, with_origins
 from tablevault.store.parquet import put_rows, read_rows_table
 from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, InstanceInfo, OperationInfo, TableInfo
 from tablevault.store.store import Transaction

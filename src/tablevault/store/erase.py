@@ -15,11 +15,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.store import calls, disk
-from tablevault.store.attachments import archived_files
 from tablevault.store.calls import segment_objects
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.corrections import artifacts_of, standing_corrections
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files
 from tablevault.store.lookup import all_instances, instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store

@@ -13,16 +13,15 @@ import numpy as np
 
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
-from tablevault.store.attachments import archived_files
+from tablevault.store.calls import read_origins
 from tablevault.store.catalog import DamagedCatalogError
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, read_corrections
 from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.objects import Objects
-from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import TableInfo
 from tablevault.store.scanning import in_other_places

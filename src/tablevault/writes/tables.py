@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from tablevault.errors import ArgumentError
 from tablevault.store import names, tables
-from tablevault.store.attachments import DATA_FOLDERS
 from tablevault.store.building import stage_remains
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
-from tablevault.store.instances import Instance
+from tablevault.store.instances import DATA_FOLDERS, Instance
 from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up

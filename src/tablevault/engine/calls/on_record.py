@@ -17,12 +17,11 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import ReusableCalls, Segment
 from tablevault.errors import FormatError
 from tablevault.store import disk, names
-from tablevault.store.calls import Results, read_segment
+from tablevault.store.calls import Origins, Results, read_segment
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.journal import Journal
 from tablevault.store.layout import Layout
 from tablevault.store.lookup import last_instance
-from tablevault.store.origins import Origins
 from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Job

@@ -17,9 +17,9 @@ from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import SortedRows
 from tablevault.errors import counted
 from tablevault.provenance.verdicts import Verdicts
+from tablevault.store.calls import cost_of, put_origins_file
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.origins import cost_of, put_origins_file
 from tablevault.store.records import CascadeInfo, WalkInfo
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, UnstorableError

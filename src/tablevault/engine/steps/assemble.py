@@ -15,8 +15,8 @@ from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import SortedRows, decoded
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, put_block_hashes
 from tablevault.store.building import Made
+from tablevault.store.calls import Origins
 from tablevault.store.columns import StoredColumn
-from tablevault.store.origins import Origins
 from tablevault.values import slices
 from tablevault.values.column import Column, Rows, failures_at, positions
 from tablevault.values.dtypes import Dtype

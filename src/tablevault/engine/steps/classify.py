@@ -25,11 +25,10 @@ from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache
 from tablevault.provenance.stored_builder import StoredBuilder
 from tablevault.store.building import Made
-from tablevault.store.calls import Keys, index_in, key_array
+from tablevault.store.calls import Keys, Origins, index_in, key_array
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows, positions

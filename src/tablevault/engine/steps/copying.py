@@ -19,10 +19,10 @@ from tablevault.provenance.flows import COPY
 from tablevault.provenance.sources import instance_of
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.building import Made
+from tablevault.store.calls import Origins
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects
-from tablevault.store.origins import Origins
 from tablevault.values import digests
 from tablevault.values.column import Column, failures_at, positions
 from tablevault.values.plain import Failure

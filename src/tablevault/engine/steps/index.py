@@ -19,11 +19,11 @@ from tablevault.provenance.computed import without_verdicts
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import instance_of
 from tablevault.store.building import Made
+from tablevault.store.calls import Origins
 from tablevault.store.column_writer import RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.notes import NoteKind
-from tablevault.store.origins import Origins
 from tablevault.store.parquet import put_rows
 from tablevault.store.records import Tally
 from tablevault.store.tombstones import forgotten_keys

@@ -13,9 +13,8 @@ from tablevault.errors import ArgumentError, counted
 from tablevault.formats.decoding import encoding_note
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming
 from tablevault.store.arrivals import remembered_dtypes
-from tablevault.store.calls import read_calls
+from tablevault.store.calls import Origins, read_calls
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.origins import Origins
 from tablevault.store.parts import own_files
 from tablevault.store.records import InstanceInfo, WholeResult
 from tablevault.store.tombstones import forgotten_keys

@@ -13,8 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.builders.steps import Recorded
-from tablevault.store.calls import Keys, Results, read_groups
-from tablevault.store.origins import Origins
+from tablevault.store.calls import Keys, Origins, Results, read_groups
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Record

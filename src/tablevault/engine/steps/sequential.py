@@ -16,7 +16,7 @@ from tablevault.engine.steps.classify import RowSorter, SortedRows
 from tablevault.engine.turns import claim
 from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.building import Made
-from tablevault.store.origins import Origins
+from tablevault.store.calls import Origins
 from tablevault.values import tagged
 from tablevault.values.column import positions
 from tablevault.values.plain import NOT_MADE, Artifact, Failure

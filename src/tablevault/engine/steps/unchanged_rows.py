@@ -16,7 +16,7 @@ from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import FormatError
 from tablevault.provenance.verdicts import Verdicts
-from tablevault.store.origins import Origins, kept_origins
+from tablevault.store.calls import Origins, kept_origins
 from tablevault.store.parquet import put_table, read_table
 from tablevault.values import hashing
 from tablevault.values.records import Record

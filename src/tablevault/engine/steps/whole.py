@@ -33,11 +33,10 @@ from tablevault.engine.turns import claim
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.formats.incoming import Incoming
 from tablevault.store.building import Made
-from tablevault.store.calls import Keys, read_calls
+from tablevault.store.calls import Keys, Origins, read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
-from tablevault.store.origins import Origins
 from tablevault.store.parts import column_objects, own_files
 from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResult
 from tablevault.values import tagged

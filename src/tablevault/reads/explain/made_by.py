@@ -20,11 +20,11 @@ from tablevault.reads.listing import fields_of, shown_as
 from tablevault.reads.recorded import arguments_of
 from tablevault.store import calls
 from tablevault.store.arrivals import Delivery
+from tablevault.store.calls import cost_of, read_origins
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
 from tablevault.store.marks import Mark
 from tablevault.store.names import url_scheme
-from tablevault.store.origins import cost_of, read_origins
 from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, WalkInfo, Watched
 from tablevault.store.store import Store
 from tablevault.values import tagged

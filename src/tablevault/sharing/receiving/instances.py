@@ -9,10 +9,9 @@ import msgspec
 from tablevault.sharing.items import LooseInstance, SharedInstance, refused
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
-from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
 from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files, attachments
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.records import InstanceInfo

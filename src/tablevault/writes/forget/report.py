@@ -10,9 +10,9 @@ import numpy as np
 from tablevault.errors import counted
 from tablevault.provenance.keys import rows_with_keys
 from tablevault.provenance.sources import InstanceSource
+from tablevault.store.calls import cost_of
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
-from tablevault.store.origins import cost_of
 from tablevault.store.records import Correction, TableInfo
 from tablevault.values import tagged
 from tablevault.values.column import positions

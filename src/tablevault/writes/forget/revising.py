@@ -12,13 +12,12 @@ import pyarrow as pa
 from tablevault.provenance.row_maps import query_edge
 from tablevault.store import calls, descriptions, log, packing, records, system, tables
 from tablevault.store.arrivals import put_deliveries, read_deliveries
-from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import RowOrder, patched, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, correction_files, encode_corrections, read_corrections
 from tablevault.store.erase import FORGOTTEN, blanked
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, attachments
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX
 from tablevault.store.lookup import all_instances
 from tablevault.store.marks import Fact, Mark

@@ -11,8 +11,8 @@ from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, counted
 from tablevault.reads.verdicts import NEGLIGIBLE, agrees_with, as_label, label_shares
+from tablevault.store.calls import Origins, cost_of, read_origins
 from tablevault.store.marks import as_mark
-from tablevault.store.origins import Origins, cost_of, read_origins
 from tablevault.store.records import BuilderInfo
 from tablevault.values import statistics
 from tablevault.values.column import Rows
