@@ -25,9 +25,8 @@ settings.load_profile("seeded")
 TINY = {
     "store.packing": {"PART_BYTES": 64, "PART_ROWS": 4, "TINY_BYTES": 0, "MOST_PATCHED": 3},
     "store.marks": {"RANGE": 2},
-    "store.parquet": {"BY_ROW": 2},
+    "store.parquet": {"BY_ROW": 2, "SHORTEST_FILTERED": 1},
     "store.artifacts": {"IN_EACH_INSTANCE": 1, "LINKED_AGAIN": 0},
-    "store.parts": {"SHORTEST_FILTERED": 1},
     "engine.steps.unchanged_rows": {"BLOCK_ROWS": 2},
     "values.digests": {"BLOCK": 2},
     "values.slices": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},

@@ -74,31 +74,27 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not load pandas.
 _HOMES = {
-    "Explanation": "reads.explain.explanation",
-    "Plan": "engine.plan",
-    "Process": "reads.processes",
-    "Recipe": "writes.build.recipes",
-    "TableVault": "vault",
-    "ask": "models.ask",
-    "ask_async": "models.ask",
-    "recorded": "models.recorded_client",
-    "step": "builders.steps",
-    "call": "writes.build.recipes",
-    "current_vault": "vault",
-    "embed": "writes.build.model_recipes",
-    "llm": "writes.build.model_recipes",
-    "report_usage": "builders.context",
-    "resource": "writes.build.recipes",
-    "extract": "recipes.extracting",
-    "summarise": "recipes.summarising",
-    "themes": "recipes.finding_themes",
+    "builders.context": ["report_usage"],
+    "builders.steps": ["step"],
+    "engine.plan": ["Plan"],
+    "models.ask": ["ask", "ask_async"],
+    "models.recorded_client": ["recorded"],
+    "reads.explain.explanation": ["Explanation"],
+    "reads.processes": ["Process"],
+    "recipes.extracting": ["extract"],
+    "recipes.finding_themes": ["themes"],
+    "recipes.summarising": ["summarise"],
+    "vault": ["TableVault", "current_vault"],
+    "writes.build.model_recipes": ["embed", "llm"],
+    "writes.build.recipes": ["Recipe", "call", "resource"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -66,14 +66,11 @@ def describe(title: str, tally: Tally, rate: float) -> str:
     done = tally.computed + tally.reused + tally.failed
     parts = [f"{done:,}/{tally.total:,} done", f"{tally.reused:,} reused", f"{tally.failed:,} failed"]
     if rate > 0:
-        parts += [_speed(rate), f"{_clock(max(tally.total - done, 0) / rate)} left"]
+        speed = f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min"
+        parts += [speed, f"{_clock(max(tally.total - done, 0) / rate)} left"]
     if tally.cost or tally.unpriced:
         parts.append("cost unknown" if tally.unpriced else money(tally.cost))
     return f"{name}: {', '.join(parts)}"
-
-
-def _speed(rate: float) -> str:
-    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min"
 
 
 def _clock(duration: float) -> str:

@@ -14,8 +14,7 @@ import pytest
 import xlsxwriter
 
 from tablevault import ArgumentError, ExecutionError, TableVault, TableVaultWarning
-from tablevault.store.places.bucket import BucketPlace, Url
-from tablevault.store.places.place import upload_files
+from tablevault.store.places.bucket import BucketPlace, Url, upload_files
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from support import cells
 from tablevault import ArgumentError, TableVaultError
 from tablevault.sharing.remote.remote import open_place
 from tablevault.store.objects import Objects
-from tablevault.store.places.place import files_in, upload_files
+from tablevault.store.places.bucket import files_in, upload_files
 
 
 def brought(tv, key, column="id"):

@@ -7,8 +7,8 @@ from support import write_docs
 from tablevault import ArgumentError, NotFoundError, StorageError, call
 from tablevault.reads.export.output import result_writer
 from tablevault.sharing.remote.remote import open_place
-from tablevault.store.places.bucket import local_copy
-from tablevault.store.places.place import Listed, RemoteError, download_files, files_in, upload_files
+from tablevault.store.places.bucket import download_files, files_in, local_copy, upload_files
+from tablevault.store.places.place import Listed, RemoteError
 
 NAMES = ["a.csv", "b é%41#.txt", "in/c.csv", "in/deep/d.csv"]
 

@@ -18,8 +18,7 @@ from tablevault.formats import limits, yaml_file
 from tablevault.formats.decoding import encoding_of
 from tablevault.formats.documents.files import HTML_SUFFIXES, PARSED_SUFFIXES, is_plain_text
 from tablevault.formats.tables.files import format_of, unpacked
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import SELF, BuilderInfo, CodeInfo
 from tablevault.store.store import Store
 from tablevault.store.watching import Watch, list_files

@@ -9,8 +9,7 @@ import numpy as np
 from tablevault.builders.references.source import Source
 from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError, suggest
 from tablevault.provenance.sources import InstanceSource
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows, chunks, positions

@@ -8,7 +8,7 @@ from tablevault.builders.references.source import Source
 from tablevault.errors import NotFoundError
 from tablevault.store import lookup
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import SELF, ColumnInfo, Edge, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
@@ -106,7 +106,7 @@ class InstanceCache(Mutable):
 
     def instance(self, instance_id: str | None) -> Instance | None:
         if instance_id and instance_id not in self._instances:
-            self._instances[instance_id] = lookup.instance_by_id(self.store, instance_id)
+            self._instances[instance_id] = instance_by_id(self.store, instance_id)
         return self._instances.get(instance_id or "")
 
     def source(self, instance: Instance) -> Source:

@@ -32,7 +32,7 @@ from tablevault.reads.recorded import edge_to, saw
 from tablevault.reads.status import status_rows
 from tablevault.store import descriptions, lookup, tables
 from tablevault.store.artifacts import whole_folder
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import RecordedRead, TableInfo
 from tablevault.values import convert
 from tablevault.values.column import Frame, positions
@@ -132,7 +132,7 @@ class Reads:
     def __getitem__(self, table_name: str) -> pd.DataFrame:
         """As `get_dataframe`, with the columns of the table that its rows come from beside its own."""
         frame, facts = read_frame(self._actor, table_name, None, None, None, None, None)
-        if instance := lookup.instance_by_id(self._store, facts.get("instance_id") or ""):
+        if instance := instance_by_id(self._store, facts.get("instance_id") or ""):
             frame = contents.beside_source(self._store, instance, frame)
         return _dataframe(frame, facts)
 

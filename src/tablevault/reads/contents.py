@@ -17,11 +17,10 @@ from tablevault.reads.listing import frame_of
 from tablevault.reads.processes import find_operation
 from tablevault.reads.recorded import edge_to, edge_to_metadata, frame_content, is_recording, saw
 from tablevault.reads.unfinished import partial_frame
-from tablevault.store import scanning
 from tablevault.store.artifacts import in_whole_folder
-from tablevault.store.columns import StoredColumn
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_instance, find_table, instance_by_id
+from tablevault.store.columns import StoredColumn, read_rows, read_span, scan, spans
+from tablevault.store.instances import Instance, instance_by_id
+from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.names import as_names
 from tablevault.store.records import UNFINISHED
 from tablevault.store.store import Store
@@ -91,7 +90,7 @@ def _cells(instance: Instance, wanted: list[str] | None, rows: RowChoice) -> Fra
     if chosen is None or not len(chosen) or not is_consecutive(chosen):
         return instance.frame(wanted, chosen)
     span, named = (int(chosen[0]), int(chosen[-1]) + 1), instance.info.columns if wanted is None else wanted
-    return Frame({name: scanning.read_span(instance.stored(name), *span) for name in named}, len(chosen))
+    return Frame({name: read_span(instance.stored(name), *span) for name in named}, len(chosen))
 
 
 def _columns_of(frame: Frame, table: str, wanted: list[str] | None) -> Frame:
@@ -134,7 +133,7 @@ def read_frames(
             return blank.columns, ledger.Ledger(store, blank.columns).frames()
         frame = _columns_of(metadata.metadata_frame(store, name, wanted), name, wanted)
         saw([edge_to_metadata(name, frame)], lambda: frame_content(frame))
-        return blank.columns, (cells for _, cells in scanning.scan(frame.columns, frame.length))
+        return blank.columns, (cells for _, cells in scan(frame.columns, frame.length))
     instance = find_instance(store, find_table(store, name), instance_id, version)
     stored = {each: instance.stored(each) for each in (instance.info.columns if wanted is None else wanted)}
     frames = _scan(store, instance, stored)
@@ -145,7 +144,7 @@ def read_frames(
 
 def _scan(store: Store, instance: Instance, columns: dict[str, StoredColumn]) -> Iterator[Frame]:
     """A reader takes no lock, so before each batch it checks whether its instance was moved or changed."""
-    spans = list(scanning.spans(columns.values(), instance.info.rows))
+    batches = list(spans(columns.values(), instance.info.rows))
 
     def read(rows: Rows) -> Frame:
         nonlocal instance, columns
@@ -157,9 +156,9 @@ def _scan(store: Store, instance: Instance, columns: dict[str, StoredColumn]) ->
             )
         if now.folder != instance.folder:  # the table was renamed
             instance, columns = now, {name: now.stored(name) for name in columns}
-        return in_whole_folder(now, scanning.read_rows(columns, rows))
+        return in_whole_folder(now, read_rows(columns, rows))
 
-    return (store.reading(partial(read, np.arange(*span))) for span in spans)
+    return (store.reading(partial(read, np.arange(*span))) for span in batches)
 
 
 def at_least_one(columns: Mapping[str, AnyColumn], frames: Iterator[Frame]) -> Iterator[Frame]:

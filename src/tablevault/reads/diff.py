@@ -15,13 +15,12 @@ from tablevault.provenance.computed import NOT_COMPUTED, computed_cells
 from tablevault.reads.listing import TEXT
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store import names
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, batches_of, in_other_places
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import TableInfo
-from tablevault.store.scanning import batches_of, in_other_places
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series

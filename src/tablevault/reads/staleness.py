@@ -14,8 +14,8 @@ from tablevault.builders.python.own_packages import edited_origin, find_own_pack
 from tablevault.errors import ArgumentError, FieldError, FormatError, NotFoundError, TableVaultError, counted
 from tablevault.store import names
 from tablevault.store.earlier_releases import first_seen
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_selected, find_table, instance_by_id, last_rejected
+from tablevault.store.instances import Instance, instance_by_id
+from tablevault.store.lookup import find_selected, find_table, last_rejected
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import COPY_FIELD, QUERY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.store.store import Store

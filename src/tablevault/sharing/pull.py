@@ -17,8 +17,8 @@ from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sources import Address, Moved, PullSource, RemoteSource, VaultSource, listed
 from tablevault.store import disk, shared, tombstones
+from tablevault.store.instances import instance_by_id
 from tablevault.store.layout import is_vault
-from tablevault.store.lookup import instance_by_id
 from tablevault.store.names import Names, as_names, check_text, url_scheme
 from tablevault.store.places.place import OnProgress
 from tablevault.store.records import Lock, Tally

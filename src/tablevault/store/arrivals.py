@@ -23,11 +23,10 @@ from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf
 from tablevault.store.records import Arrivals, ColumnInfo
+from tablevault.store.tombstones import ERASED
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, as_rows
 from tablevault.values.records import Record
-
-ERASED = "[erased by forget]"
 
 
 class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tablevault.store import descriptions, disk, names, parts, system, tables
+from tablevault.store import descriptions, disk, names, parquet, system, tables
 from tablevault.store.arrivals import arrivals_at
 from tablevault.store.artifacts import StagedArtifacts, place_own_artifacts, stage_artifacts
 from tablevault.store.calls import Origins, read_origins, with_origins
@@ -195,7 +195,7 @@ class InstanceBuilder:
     def _taken(self, column: ColumnInfo, order: RowOrder, other: ColumnInfo | None) -> ColumnInfo:
         """Instances share columns, so an operation that takes the same rows of many does the work once."""
         is_key, workspace = column.name in self.info.primary_key, self.workspace
-        work = (*parts.own_files(column), other and (*parts.own_files(other),), is_key, order.identity)
+        work = (*parquet.own_files(column), other and (*parquet.own_files(other),), is_key, order.identity)
         if work not in workspace.taken:
             own, more = workspace.column(column), workspace.column(other) if other else None
             workspace.taken[work] = taken(self.objects, own, order, more, is_key=is_key).info

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -283,23 +282,18 @@ class Catalog:
         self._run("DELETE FROM erasures WHERE table_id = ? AND instance_id = ?", table_id, instance_id)
 
 
-@dataclass
 class _Connection:
     """A thread's connection, closed when the thread or the catalog goes away."""
 
-    identity: tuple[int, int]
-    connection: sqlite3.Connection
-
-    def __post_init__(self) -> None:
+    def __init__(self, identity: tuple[int, int], connection: sqlite3.Connection) -> None:
+        self.identity, self.connection = identity, connection
         # Not `__del__`: in a cycle, the connection might be finalized first, and warn that it is open.
-        weakref.finalize(self, self.connection.close).atexit = False
+        weakref.finalize(self, connection.close).atexit = False
 
 
 def _damaged(error: Exception) -> TableVaultError:
-    return DamagedCatalogError(
-        f"the vault's catalog is damaged ({error}). Rebuild it from the readable files with "
-        "rebuild_catalog(), or `tablevault rebuild-catalog`."
-    )
+    way_out = "Rebuild it from the readable files with rebuild_catalog(), or `tablevault rebuild-catalog`."
+    return DamagedCatalogError(f"the vault's catalog is damaged ({error}). {way_out}")
 
 
 def _explained(error: sqlite3.DatabaseError) -> TableVaultError:

@@ -16,12 +16,11 @@ from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
 from tablevault.store import disk, packing
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, batches_of
 from tablevault.store.marks import Fact, Mark, with_marks, with_marks_changed
 from tablevault.store.objects import Objects
-from tablevault.store.parts import Part, PartList, Patch, put_part, schema_of
+from tablevault.store.parquet import Part, PartList, Patch, put_part, schema_of
 from tablevault.store.records import ColumnInfo
-from tablevault.store.scanning import batches_of
 from tablevault.values import digests, slices
 from tablevault.values.column import Column, Rows, failures_at, positions
 from tablevault.values.equality import are_identical

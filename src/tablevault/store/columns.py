@@ -1,8 +1,8 @@
-"""A stored column, whose cells are read as they are needed."""
+"""Stored columns, whose cells are read as they are needed: one alone, or several side by side in batches."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -13,13 +13,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tablevault.store import disk, parts, system
+from tablevault.store import disk, parquet, system
 from tablevault.store.marks import Fact, Mark, StoredMarks, as_mark
-from tablevault.store.parquet import PathOf, read_stored, read_table, readable
-from tablevault.store.parts import Part, PartList
+from tablevault.store.parquet import Part, PartList, PathOf, read_stored, read_table, readable
 from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, hashing, slices
-from tablevault.values.column import Column, Rows, failures_at, is_consecutive, positions
+from tablevault.values.column import AnyColumn, Column, Frame, Rows, failures_at, is_consecutive, positions
 from tablevault.values.keys import in_type_of
 from tablevault.values.lazy import pq
 from tablevault.values.plain import Failure
@@ -72,7 +71,7 @@ class StoredColumn:
             with self._open(checksum) as file:
                 table = file.schema_arrow.empty_table()
             rows, size = sum(rows for rows, _ in groups), sum(size for _, size in groups)
-        first, schema = table.schema.field(0), parts.schema_of(parts.cells_in(table[:0]))
+        first, schema = table.schema.field(0), parquet.schema_of(parquet.cells_in(table[:0]))
         pandas = (first.metadata or {}).get(b"tablevault.pandas", b"").decode()
         part = Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest)
         return PartList(field=first.name, schema=schema, pandas=pandas, parts=(part,))
@@ -138,10 +137,10 @@ class StoredColumn:
                 table = file.read_row_group(group)
         else:
             table = read_table(self.path_of(part.file), part.file) if self._small is None else self._small
-        cells = parts.cells_in(table)
+        cells = parquet.cells_in(table)
         if self.info.encoding != "artifact":
             return cells
-        files = parts.read_manifest(part.manifest, self.path_of) if part.manifest else {}
+        files = parquet.read_manifest(part.manifest, self.path_of) if part.manifest else {}
         checksums = pa.array([name and files[name] for name in cells.to_pylist()], pa.large_string())
         return pa.StructArray.from_arrays([cells, checksums], fields=list(_NAMED))
 
@@ -263,11 +262,11 @@ class StoredColumn:
 
     def likely_rows(self, value: Column) -> Rows | None:
         filters = {at: part.filter for at, part in enumerate(self.listing.parts) if part.filter}
-        wanted = parts.hashes_of(in_type_of(self.blank, value)) if filters else None
+        wanted = parquet.hashes_of(in_type_of(self.blank, value)) if filters else None
         if wanted is None or self.info.encoding == "json":
             return None
         with suppress(OSError):
-            answers = parts.may_hold([self.path_of(each) for each in filters.values()], wanted)
+            answers = parquet.may_hold([self.path_of(each) for each in filters.values()], wanted)
             absent = {at for at, may_hold in zip(filters, answers, strict=True) if not may_hold}
             spans = (span for at, span in enumerate(pairwise(self.starts)) if at not in absent)
             return np.concatenate([positions(0), *(np.arange(*span) for span in spans)])
@@ -277,7 +276,8 @@ class StoredColumn:
         """The checksum of each artifact by its name, a part at a time."""
         if self.info.parts and self.listing.patches:
             return (self._bare(rows).artifacts for rows in self.batches(positions(len(self))))
-        return (parts.read_manifest(each, self.path_of) for each in parts.manifests(self.info, self.path_of))
+        manifests = parquet.manifests(self.info, self.path_of)
+        return (parquet.read_manifest(each, self.path_of) for each in manifests)
 
     def rows_not_in(self, other: "StoredColumn") -> Rows:
         """The rows whose cells lie in files that `other` does not have."""
@@ -306,3 +306,67 @@ def _failures(facts: Mapping[int, Fact]) -> dict[int, Failure]:
 @lru_cache(64)
 def _no_cells(schema: bytes) -> pa.ChunkedArray:
     return pa.chunked_array([pa.array([], pa.ipc.read_schema(pa.py_buffer(schema)).field(0).type)])
+
+
+_MOST_ROWS = 65_536
+
+
+def spans(
+    columns: Collection[AnyColumn], length: int, most_bytes: int | None = None
+) -> Iterator[tuple[int, int]]:
+    """The start and stop of each batch. The first ones are smaller, for a reader that stops early."""
+    most = min(slices.BATCH_BYTES, most_bytes or slices.BATCH_BYTES)
+    stored = [each for each in columns if isinstance(each, StoredColumn) and length]
+    edges = np.unique(np.concatenate([[0, length], *(each.starts for each in stored)]))
+    totals = edges.astype(np.float64)  # so that they rise even where the parts have no size
+    for each in stored:
+        totals += np.interp(edges, each.starts, np.cumsum([0, *(part.size for part in each.listing.parts)]))
+    start, size = 0, most // 8 + 1
+    while start < length:
+        fits = int(np.interp(np.interp(start, edges, totals) + size, totals, edges))
+        yield start, (start := min(max(fits, start + 1), start + _MOST_ROWS))
+        size = min(2 * size, most)
+
+
+def read_rows(columns: Mapping[str, AnyColumn], rows: Rows) -> Frame:
+    """One batch of a scan, whose rows rise. The parts before its last row are dropped from memory."""
+    frame = Frame({name: column.take(rows) for name, column in columns.items()}, len(rows))
+    for column in columns.values():
+        if isinstance(column, StoredColumn) and len(rows):
+            column.drop_before(int(rows[-1]))
+    return frame
+
+
+def scan(
+    columns: Mapping[str, AnyColumn],
+    length: int,
+    chosen: NDArray[np.bool_] | None = None,
+    most_bytes: int | None = None,
+) -> Iterator[tuple[Rows, Frame]]:
+    """The positions and cells of each batch. With `chosen`, only the parts that have such rows are read."""
+    for start, stop in spans(columns.values(), length, most_bytes):
+        rows = np.arange(start, stop) if chosen is None else start + np.flatnonzero(chosen[start:stop])
+        if len(rows):
+            yield rows, read_rows(columns, rows)
+
+
+def batches_of(wanted: Sequence[tuple[AnyColumn, Rows]]) -> Iterator[slice]:
+    """For as many rows of each column, in any order: runs that are small enough to hold in every one."""
+    count = len(wanted[0][1])
+    for first in range(0, count, _MOST_ROWS):
+        window = slice(first, first + _MOST_ROWS)
+        lengths = ([len(batch) for batch in column.batches(rows[window])] for column, rows in wanted)
+        start = first
+        for stop in (first + np.unique(np.concatenate([np.cumsum(each) for each in lengths]))).tolist():
+            yield slice(start, start := stop)
+
+
+def read_span(column: StoredColumn, start: int, stop: int) -> Column:
+    """Consecutive cells, left in their parts, since joining those would hold them twice."""
+    return slices.joined([*column.slices(start, stop)] or [column.blank])
+
+
+def in_other_places(one: StoredColumn, rows: Rows, other: StoredColumn, others: Rows) -> NDArray[np.bool_]:
+    """Where two columns' cells may differ, as they are not the very same stored cell. None is read."""
+    files: dict[tuple[str, str | None], int] = {}
+    return np.asarray(one.locations(rows, files) != other.locations(others, files))

@@ -35,11 +35,9 @@ def conflicts_text(instance: Instance) -> list[str]:
         return []
     keys = ", ".join(shorten(key_at(instance.stored_key(), row)) for row in list(found)[:_SHOWN])
     others = ", ".join(sorted({mark.note for mark in found.values()}))
-    return [
-        f"{counted(len(found), 'row')} in conflict ({keys}{', ...' if len(found) > _SHOWN else ''}): both "
-        f"sides changed them, and the first pushed hold. The others are in {others}. "
-        "Upsert or correct each to settle it"
-    ]
+    rows = f"{counted(len(found), 'row')} in conflict ({keys}{', ...' if len(found) > _SHOWN else ''})"
+    why = "both sides changed them, and the first pushed hold"
+    return [f"{rows}: {why}. The others are in {others}. Upsert or correct each to settle it"]
 
 
 def conflict_notes(info: InstanceInfo) -> list[Note]:

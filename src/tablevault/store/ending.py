@@ -103,25 +103,20 @@ class ClaimedOperation:
         table = catalog.table(self.info.table_id or "")
         if not self.info.made_table or table is None or table.deleted:
             return
-        is_in_use = (
-            catalog.instance_ids(table.id)
-            or tables.draft_versions(self.store.layout, table)
-            or any(each.reusable and each.calls > each.errors for each in catalog.segments(table_id=table.id))
-            or any(each.table_id == table.id and each.id != self.id for each in catalog.unfinished())
-        )
-        if not is_in_use:
+        if catalog.instance_ids(table.id) or tables.draft_versions(self.store.layout, table):
+            return
+        has_calls = any(e.reusable and e.calls > e.errors for e in catalog.segments(table_id=table.id))
+        is_in_use = any(each.table_id == table.id and each.id != self.id for each in catalog.unfinished())
+        if not has_calls and not is_in_use:
             tables.archive(transaction, self.workspace, table)
 
     def _tally(self) -> Tally:
         """Counted from the call records, which survive whatever happened."""
         segments = self.store.catalog.segments(operation=self.id)
-        return self.info.tally.but(
-            computed=sum(each.calls - each.errors for each in segments if not (each.index or each.of_steps)),
-            cost=sum((each.cost for each in segments), 0.0),
-            unpriced=sum(each.unpriced for each in segments),
-            builder=None,
-            waiting_for=msgspec.UNSET,
-        )
+        computed = sum(each.calls - each.errors for each in segments if not (each.index or each.of_steps))
+        cost, unpriced = sum((each.cost for each in segments), 0.0), sum(each.unpriced for each in segments)
+        tally = self.info.tally.but(computed=computed, cost=cost, unpriced=unpriced)
+        return tally.but(builder=None, waiting_for=msgspec.UNSET)
 
     def release(self) -> None:
         """Let go of the operation, and clear up after it if it is over."""

@@ -18,8 +18,8 @@ from tablevault.store import calls, disk
 from tablevault.store.calls import segment_objects
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.corrections import artifacts_of, standing_corrections
-from tablevault.store.instances import Instance, archived_files
-from tablevault.store.lookup import all_instances, instance_by_id
+from tablevault.store.instances import Instance, archived_files, instance_by_id, live_instances
+from tablevault.store.lookup import all_instances
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace, pinned_instances
@@ -85,11 +85,6 @@ def idle_calls(store: Store) -> Chosen:
 
 def is_claimed(store: Store, info: SegmentInfo | None) -> bool:
     return bool(info and store.catalog.holders(Lock(POOLS, info.pool)))
-
-
-def live_instances(store: Store) -> list[Instance]:
-    known = {table.id: table for table in store.catalog.tables()}
-    return [Instance(store.layout, known[info.table_id], info) for info in store.catalog.instances()]
 
 
 def calls_used(store: Store, instances: Iterable[Instance], among: Collection[str] | None = None) -> Chosen:

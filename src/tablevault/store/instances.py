@@ -14,7 +14,7 @@ from typing import Literal
 import pyarrow as pa
 
 from tablevault.errors import FormatError, NotFoundError, suggest
-from tablevault.store import disk, names, parts
+from tablevault.store import disk, names, parquet
 from tablevault.store.calls import Origins, read_origin, read_origins
 from tablevault.store.columns import StoredColumn
 from tablevault.store.layout import Layout
@@ -22,6 +22,7 @@ from tablevault.store.marks import Mark, as_mark
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, is_list, read_rows_table
 from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, TableInfo
+from tablevault.store.store import Store
 from tablevault.store.watching import locate
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
@@ -87,8 +88,8 @@ class Attachment(Record, frozen=True):
     def listed(self, path_of: PathOf) -> Iterable[str]:
         """The files that it lists, which lie only among the vault's objects. Artifacts are left out."""
         if self.kind.form == "column":
-            return parts.listed_parts(self.checksum, path_of) if is_list(path_of(self.checksum)) else ()
-        return parts.listed_ranges(self.checksum, path_of) if self.kind.form in ("ranges", "rows") else ()
+            return parquet.listed_parts(self.checksum, path_of) if is_list(path_of(self.checksum)) else ()
+        return parquet.listed_ranges(self.checksum, path_of) if self.kind.form in ("ranges", "rows") else ()
 
 
 def attachments(info: InstanceInfo) -> Iterator[Attachment]:
@@ -303,7 +304,7 @@ class Instance(Record, frozen=True, dict=True):
         """A column whose files an operation may share. None if there is no such column, or it is damaged."""
         if (info := self.info.columns.get(name)) is None or not self.pin(objects):
             return None
-        is_held = all(objects.adopt(each, self.path_of(each)) for each in parts.own_files(info))
+        is_held = all(objects.adopt(each, self.path_of(each)) for each in parquet.own_files(info))
         return StoredColumn(info, objects.find) if is_held else None
 
     def link_into(self, objects: Objects, part: InstanceInfo, *, checks_all: bool = True) -> bool:
@@ -343,3 +344,17 @@ class Instance(Record, frozen=True, dict=True):
 def added_folder(root: str, name: str, checksum: str) -> str:
     """Each added artifact has a folder to itself, so that its name can clash with no other."""
     return os.path.join(root, f".{hashing.digest([name, checksum])}")
+
+
+def instance_by_id(store: Store, instance_id: str) -> Instance | None:
+    """An instance of any table, even a deleted one."""
+    for archived in (False, True):
+        info = store.catalog.instance(instance_id, archived=archived)
+        if info and (table := store.catalog.table(info.table_id)):
+            return Instance(store.layout, table, info, archived)
+    return None
+
+
+def live_instances(store: Store) -> list[Instance]:
+    known = {table.id: table for table in store.catalog.tables()}
+    return [Instance(store.layout, known[info.table_id], info) for info in store.catalog.instances()]

@@ -7,7 +7,7 @@ import msgspec
 
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.store import names, tables
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
@@ -90,10 +90,9 @@ def find_instance(
         hint = suggest(instance_id, store.catalog.instance_ids(table.id)[::-1])
         raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{hint}')
     if found.archived and not archived_too:
-        raise NotFoundError(
-            f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
-            f'use create_instance("{table.name}", origin_id="{instance_id}").'
-        ).advising("origin_id", create_instance=table.name)
+        way_out = f'To build it again, use create_instance("{table.name}", origin_id="{instance_id}").'
+        error = NotFoundError(f'instance {instance_id} of "{table.name}" was deleted. {way_out}')
+        raise error.advising("origin_id", create_instance=table.name)
     if version is not None and found.info.version != version:
         raise NotFoundError(f'instance {instance_id} has the version "{found.info.version}", not "{version}"')
     return found.but(table=table)
@@ -132,15 +131,6 @@ def last_instance(store: Store, table: TableInfo, version: str | None = None) ->
 def previous_instance(store: Store, table: TableInfo, version: str) -> Instance | None:
     """What a new instance of a version follows on from: that version's last, else the current one."""
     return last_instance(store, table, version) or current_instance(store, table)
-
-
-def instance_by_id(store: Store, instance_id: str) -> Instance | None:
-    """An instance of any table, even a deleted one."""
-    for archived in (False, True):
-        info = store.catalog.instance(instance_id, archived=archived)
-        if info and (table := store.catalog.table(info.table_id)):
-            return Instance(store.layout, table, info, archived)
-    return None
 
 
 def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundError:

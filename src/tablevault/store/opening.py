@@ -74,9 +74,8 @@ def _create(store: Store, info: VaultInfo) -> None:
         with store.exclusive():
             if layout.description.exists():
                 return
-            for leftover in layout.metadata.iterdir():
-                if leftover.is_file():
-                    leftover.unlink()
+            for leftover in filter(Path.is_file, layout.metadata.iterdir()):
+                leftover.unlink()
             protect_from_git(layout)
             Catalog.create(layout.catalog)
             _write_at_top(layout, layout.description, descriptions.dump(info))  # from here on, it is a vault

@@ -1,6 +1,7 @@
 """How large a column's parts are, and the rewriting that keeps small ones and patches few."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from itertools import groupby
 
 import msgspec
@@ -8,9 +9,10 @@ import numpy as np
 
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
-from tablevault.store.parts import Part, PartList, put_part
+from tablevault.store.parquet import Part, PartList, put_part
 from tablevault.store.records import ColumnInfo
 from tablevault.values import slices
+from tablevault.values.column import AnyColumn
 
 PART_BYTES = 2 << 20
 PART_ROWS = 65_536
@@ -59,11 +61,9 @@ def _most_patched(column: StoredColumn) -> list[int]:
 
 def _rewritten(objects: Objects, column: StoredColumn, start: int, stop: int, is_key: bool) -> list[Part]:
     cells = slices.joined(list(column.slices(start, stop)))
-    sizes, field = slices.cell_sizes(cells), column.listing.field
-    return [
-        put_part(objects, field, cells.sliced(a, b), int(sizes[a:b].sum()), is_key=is_key)
-        for a, b in slices.spans(sizes, PART_BYTES * 3 // 2, PART_ROWS)
-    ]
+    sizes, put = slices.cell_sizes(cells), partial(put_part, objects, column.listing.field, is_key=is_key)
+    spans = slices.spans(sizes, PART_BYTES * 3 // 2, PART_ROWS)
+    return [put(cells.sliced(a, b), int(sizes[a:b].sum())) for a, b in spans]
 
 
 def without_patches(listing: PartList, rows: range | set[int]) -> PartList:
@@ -77,3 +77,8 @@ def with_listing(objects: Objects, info: ColumnInfo, listing: PartList, *, is_pl
         return info.but(checksum=listing.parts[0].file, manifest=listing.parts[0].manifest, parts=0)
     checksum = objects.put_bytes(msgspec.json.encode(listing))
     return info.but(checksum=checksum, manifest=None, parts=len(listing.parts))
+
+
+def least_memory(columns: Collection[AnyColumn]) -> int:
+    """About how many bytes a scan holds, however small its batches: one part of each column."""
+    return sum(min(each.size, PART_BYTES) for each in columns if isinstance(each, StoredColumn))

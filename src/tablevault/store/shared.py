@@ -2,16 +2,13 @@
 
 import hashlib
 from pathlib import Path
-from typing import Literal, TypeVar
-
-import msgspec
+from typing import Literal
 
 from tablevault.store.layout import Layout
-from tablevault.store.parquet import readable
+from tablevault.store.parquet import read_record
 from tablevault.values.records import Record
 
 Kind = Literal["table", "instance", "segment", "corrections", "operation", "module", "tombstone"]
-R = TypeVar("R", bound=Record)
 
 
 class Item(Record, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -95,19 +92,13 @@ def state_file(layout: Layout, address: str) -> Path:
     return remote_folder(layout, address) / "state.json"
 
 
-def _load(path: Path, otherwise: R) -> R:
-    if not path.exists():
-        return otherwise
-    with readable(path):
-        return msgspec.json.decode(path.read_bytes(), type=type(otherwise))
-
-
 def remote_state(layout: Layout, address: str) -> RemoteState:
-    return _load(state_file(layout, address), RemoteState(address=address))
+    path = state_file(layout, address)
+    return read_record(path, RemoteState) if path.exists() else RemoteState(address=address)
 
 
 def unsettled(layout: Layout) -> Unsettled:
-    return _load(layout.unsettled, Unsettled())
+    return read_record(layout.unsettled, Unsettled) if layout.unsettled.exists() else Unsettled()
 
 
 def default_remote(layout: Layout) -> str | None:
@@ -115,4 +106,4 @@ def default_remote(layout: Layout) -> str | None:
 
 
 def known_remotes(layout: Layout) -> list[RemoteState]:
-    return [_load(path, RemoteState(address="")) for path in sorted(layout.remotes.glob("*/state.json"))]
+    return [read_record(path, RemoteState) for path in sorted(layout.remotes.glob("*/state.json"))]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tablevault.errors import counted
 from tablevault.store import names
 from tablevault.store.layout import Layout
-from tablevault.store.parquet import readable
+from tablevault.store.parquet import read_record
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import AnyColumn, Column, Rows, positions
@@ -23,6 +23,7 @@ from tablevault.values.records import Record
 from tablevault.values.slices import Unread
 from tablevault.values.text import as_text
 
+ERASED = "[erased by forget]"
 encode = partial(msgspec.json.encode, order="deterministic")
 
 
@@ -76,11 +77,7 @@ def keys_at(columns: Sequence[AnyColumn], rows: Rows) -> Iterable[tuple[Any, ...
 
 
 def all_tombstones(layout: Layout) -> list[Tombstone]:
-    found = []
-    for path in sorted(layout.tombstones.glob("[!.]*.json")):
-        with readable(path):
-            found.append(msgspec.json.decode(path.read_bytes(), type=Tombstone))
-    return found
+    return [read_record(path, Tombstone) for path in sorted(layout.tombstones.glob("[!.]*.json"))]
 
 
 def covered_tables(tables: Sequence[TableInfo], tombstone: Tombstone) -> list[TableInfo]:

@@ -15,16 +15,13 @@ from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
 from tablevault.store.calls import read_origins
 from tablevault.store.catalog import DamagedCatalogError
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, in_other_places
 from tablevault.store.corrections import chained, read_corrections
-from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance, archived_files
+from tablevault.store.instances import Instance, archived_files, instance_by_id, live_instances
 from tablevault.store.layout import DESCRIPTION
-from tablevault.store.lookup import instance_by_id
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import TableInfo
-from tablevault.store.scanning import in_other_places
 from tablevault.store.store import Store
 from tablevault.store.tombstones import all_tombstones
 from tablevault.values.column import positions

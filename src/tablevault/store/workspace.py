@@ -82,10 +82,9 @@ class Workspace:
 
     def load(self, name: str, kind: type[T]) -> T | None:
         """What `save` wrote, or None if it is missing or a power cut tore it."""
-        try:
+        with suppress(msgspec.DecodeError):
             return msgspec.json.decode(self.load_bytes(name), type=kind)
-        except msgspec.DecodeError:
-            return None
+        return None
 
     def column(self, info: ColumnInfo, *, placed: bool = False) -> StoredColumn:
         """A column from this operation's objects. With `placed`, the artifacts that are read get paths."""

@@ -20,8 +20,8 @@ from tablevault.reads.recorded import edge_to
 from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import add_corrections, standing_corrections
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_table, instance_by_id, previous_instance
+from tablevault.store.instances import Instance, instance_by_id
+from tablevault.store.lookup import find_table, previous_instance
 from tablevault.store.marks import Mark
 from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.records import COPY_FIELD, Edge, InstanceInfo, TableInfo

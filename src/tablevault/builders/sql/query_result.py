@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, batches_of
 from tablevault.store.records import Trace
-from tablevault.store.scanning import batches_of
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Rows, failures_at, positions
 from tablevault.values.plain import Failure

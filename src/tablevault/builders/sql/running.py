@@ -29,8 +29,8 @@ from tablevault.builders.sql.sandbox import (
 )
 from tablevault.builders.sql.scope import SelectScope
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, counted, suggest
+from tablevault.store.columns import batches_of
 from tablevault.store.records import REVISION, Read, Role, Trace
-from tablevault.store.scanning import batches_of
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, positions
 from tablevault.values.convert import without_added_keys
 from tablevault.values.plain import Failure

@@ -18,7 +18,8 @@ import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
-from tablevault.store import scanning
+from tablevault.store import packing
+from tablevault.store.columns import scan
 from tablevault.values import convert, tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
 from tablevault.values.convert import typed
@@ -206,9 +207,9 @@ class Sandbox:
             blank = arrays(
                 positions(0), Frame({each: cells.sliced(0, 0) for each, cells in columns.items()}, 0)
             )
-        if scanning.least_memory(columns.values()) > self.memory:
+        if packing.least_memory(columns.values()) > self.memory:
             raise MemoryError
-        read = partial(scanning.scan, columns, length, most_bytes=self.memory // _BATCHES_IN_LIMIT)
+        read = partial(scan, columns, length, most_bytes=self.memory // _BATCHES_IN_LIMIT)
         self.register(name, blank, lambda: starmap(arrays, read()))
 
     def fetch(

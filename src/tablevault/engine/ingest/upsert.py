@@ -9,9 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.store.column_writer import ColumnWriter, RowOrder, patched, taken
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, batches_of
 from tablevault.store.objects import Objects
-from tablevault.store.scanning import batches_of
 from tablevault.values import hashing
 from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.equality import differing_cells

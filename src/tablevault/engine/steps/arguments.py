@@ -23,7 +23,7 @@ from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.errors import FormatError
 from tablevault.store.calls import Keys, key_array
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import instance_by_id
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
 from tablevault.values.keys import find_rows

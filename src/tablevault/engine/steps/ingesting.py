@@ -15,7 +15,7 @@ from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming
 from tablevault.store.arrivals import remembered_dtypes
 from tablevault.store.calls import Origins, read_calls
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.parts import own_files
+from tablevault.store.parquet import own_files
 from tablevault.store.records import InstanceInfo, WholeResult
 from tablevault.store.tombstones import forgotten_keys
 from tablevault.store.watching import has_changed

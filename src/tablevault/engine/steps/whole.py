@@ -37,7 +37,7 @@ from tablevault.store.calls import Keys, Origins, read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
-from tablevault.store.parts import column_objects, own_files
+from tablevault.store.parquet import column_objects, own_files
 from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResult
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions

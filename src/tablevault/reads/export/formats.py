@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.tables.delimited import FORMULA
-from tablevault.store.scanning import scan
+from tablevault.store.columns import scan
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow

@@ -9,8 +9,7 @@ from urllib.parse import quote
 from tablevault.errors import counted
 from tablevault.provenance.flows import flows
 from tablevault.store.arrivals import ingested_files
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, ColumnInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
 

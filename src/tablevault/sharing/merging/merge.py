@@ -9,8 +9,8 @@ from tablevault.engine.ingest.intake import reads_files
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.merging.three_way import RowMerge, Sides
 from tablevault.store.disputes import conflict_notes, conflicts_text
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.instances import Instance, instance_by_id
+from tablevault.store.lookup import last_instance
 from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.records import InstanceInfo

@@ -21,8 +21,7 @@ from tablevault.sharing.remote.objects import HASH, MissingObjectsError
 from tablevault.sharing.sending.offer import Offer, shared_table
 from tablevault.sharing.sources import PullSource
 from tablevault.store import names
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import COPY_FIELD, OperationInfo, SegmentInfo, TableInfo
 from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store

@@ -10,10 +10,9 @@ from tablevault.sharing.items import LooseInstance, SharedInstance, refused
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
-from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance, archived_files, attachments
+from tablevault.store.instances import Instance, archived_files, attachments, instance_by_id, live_instances
 from tablevault.store.layout import DESCRIPTION
-from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.lookup import last_instance
 from tablevault.store.records import InstanceInfo
 from tablevault.store.shared import Contest
 from tablevault.store.store import Store, Transaction

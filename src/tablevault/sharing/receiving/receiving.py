@@ -14,7 +14,7 @@ from tablevault.sharing.sending.offer import instance_stamp, operation_stamp, ta
 from tablevault.sharing.sources import Moved
 from tablevault.store import shared, tables, tombstones
 from tablevault.store.catalog import EVERYTHING
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import instance_by_id
 from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import UNFINISHED, Lock
 from tablevault.store.shared import RemoteState, Taken, Unsettled

@@ -11,7 +11,8 @@ from tablevault.sharing.items import SharedInstance, encode, modules_of
 from tablevault.sharing.remote.objects import hash_of
 from tablevault.store import calls, disk, records, tombstones
 from tablevault.store.corrections import correction_files, file_id
-from tablevault.store.erase import blanked, calls_used, live_instances
+from tablevault.store.erase import blanked, calls_used
+from tablevault.store.instances import live_instances
 from tablevault.store.journal import SCHEMA
 from tablevault.store.lookup import find_table
 from tablevault.store.shared import Item, Kind, RemoteState

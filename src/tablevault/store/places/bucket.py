@@ -16,6 +16,7 @@ from tablevault.store.names import url_scheme
 from tablevault.store.places import place
 from tablevault.store.places.place import AbsentKeyError, Listed, Place, RemoteError, Span, TransientError
 from tablevault.store.watching import any_glob
+from tablevault.values.file_names import escaped
 from tablevault.values.records import Record
 
 _ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
@@ -199,19 +200,15 @@ class BucketPlace(Place):
             return FileExistsError()
         is_denied = isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError)
         if is_denied or status in (401, 403):
-            return RemoteError(
-                f"access to {self.name} was denied{self._at}. Check {self._cloud.credentials}, "
-                f"and that they may {_RIGHTS.get(use, 'write to')} the bucket."
-            )
+            rights = f"{self._cloud.credentials}, and that they may {_RIGHTS.get(use, 'write to')} the bucket"
+            return RemoteError(f"access to {self.name} was denied{self._at}. Check {rights}.")
         if _ELSEWHERE.search(text):
             return RemoteError(f"{self.name} is in another region; set AWS_REGION to the bucket's")
         if isinstance(error, kinds.InvalidPathError):
             return RemoteError(f"{self.name} has a file whose name cannot be a path")
         if status is None:
-            return TransientError(
-                f"cannot reach {self.name}{self._at}. Check the network and the endpoint, "
-                f"and that credentials are set, such as {self._cloud.credentials}."
-            )
+            what = f"the endpoint, and that credentials are set, such as {self._cloud.credentials}"
+            return TransientError(f"cannot reach {self.name}{self._at}. Check the network and {what}.")
         may_pass = status in (404, 408, 409, 429) or (status >= 500 and status != 501)
         kind = TransientError if may_pass or "<Code>RequestTimeout<" in text else RemoteError
         return kind(f"{self.name} answered a request with HTTP status {status}{self._at}")
@@ -249,12 +246,51 @@ def local_copy(url: str | os.PathLike[str], *, patterns: Sequence[str] = ()) -> 
         files = [Listed(address.name, size)]
     else:
         inside = f"{address.name}/" if address.key else ""
-        named = ((file, file.key.removeprefix(inside)) for file in place.files_below(parent, address.name))
+        named = ((file, file.key.removeprefix(inside)) for file in files_below(parent, address.name))
         files = [file for file, name in named if all(each.fullmatch(name) for each in filters)]
     if not files:
         matching = f" that matches {' or '.join(patterns)}" if patterns else ""
         raise NotFoundError(f"there is no file to read at {given}{matching}")
     with tempfile.TemporaryDirectory(prefix="tablevault-copy-") as temporary:
         folder = Path(temporary) if address.key else Path(temporary, address.bucket)
-        place.download_files(parent, files, folder)
+        download_files(parent, files, folder)
         yield folder / address.name
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Each file at any depth, by its key."""
+    return {each.relative_to(folder).as_posix(): each for each in sorted(folder.rglob("*")) if each.is_file()}
+
+
+def upload_files(target: Place, files: dict[str, Path]) -> None:
+    meter = place.Meter()
+    place.for_each(lambda key: target.put(key, files[key], meter), files, meter)
+
+
+def download_files(source: Place, files: Sequence[Listed], folder: Path) -> None:
+    meter = place.Meter()
+
+    def receive(file: Listed) -> None:
+        if source.download(file.key, reserved(source, file.key, folder), file.size, meter) is None:
+            raise NotFoundError(f"{source.name_of(file.key)} was deleted while it was being copied")
+
+    place.for_each(receive, files, meter)
+
+
+def reserved(source: Place, key: str, folder: Path) -> Path:
+    """A new, empty file in `folder` for a key, which must neither leave it nor take another key's file."""
+    if not place.is_safe_key(key) or (os.name == "nt" and escaped(key) != key):
+        raise RemoteError(f"{source.name_of(key)} has a name that cannot be a path on this machine")
+    try:
+        (path := folder / key).parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)
+    except OSError as error:
+        raise RemoteError(f"cannot make a copy of {source.name_of(key)}: {error.strerror}") from error
+    return path
+
+
+def files_below(source: Place, folder: str) -> list[Listed]:
+    """Without the empty keys by which some tools mark a folder."""
+    listed = source.listing(folder)
+    folders = {folder} | {each.key[:at] for each in listed for at, sign in enumerate(each.key) if sign == "/"}
+    return [each for each in listed if each.size or each.key not in folders]

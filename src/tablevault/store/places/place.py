@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import random
 import re
 import sys
@@ -10,15 +9,14 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from tablevault.errors import ArgumentError, FormatError, NotFoundError, StorageError
-from tablevault.values.file_names import escaped
+from tablevault.errors import ArgumentError, FormatError, StorageError
 from tablevault.values.records import Record
 from tablevault.values.wording import one_line
 
@@ -274,42 +272,3 @@ class Place(ABC):
     def _sent(self, block: bytes) -> bytes:
         self._count(sent=len(block))
         return block
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    """Each file at any depth, by its key."""
-    return {each.relative_to(folder).as_posix(): each for each in sorted(folder.rglob("*")) if each.is_file()}
-
-
-def upload_files(place: Place, files: dict[str, Path]) -> None:
-    meter = Meter()
-    for_each(lambda key: place.put(key, files[key], meter), files, meter)
-
-
-def download_files(place: Place, files: Sequence[Listed], folder: Path) -> None:
-    meter = Meter()
-
-    def receive(file: Listed) -> None:
-        if place.download(file.key, reserved(place, file.key, folder), file.size, meter) is None:
-            raise NotFoundError(f"{place.name_of(file.key)} was deleted while it was being copied")
-
-    for_each(receive, files, meter)
-
-
-def reserved(place: Place, key: str, folder: Path) -> Path:
-    """A new, empty file in `folder` for a key, which must neither leave it nor take another key's file."""
-    if not is_safe_key(key) or (os.name == "nt" and escaped(key) != key):
-        raise RemoteError(f"{place.name_of(key)} has a name that cannot be a path on this machine")
-    try:
-        (path := folder / key).parent.mkdir(parents=True, exist_ok=True)
-        path.touch(exist_ok=False)
-    except OSError as error:
-        raise RemoteError(f"cannot make a copy of {place.name_of(key)}: {error.strerror}") from error
-    return path
-
-
-def files_below(place: Place, folder: str) -> list[Listed]:
-    """Without the empty keys by which some tools mark a folder."""
-    listed = place.listing(folder)
-    folders = {folder} | {each.key[:at] for each in listed for at, sign in enumerate(each.key) if sign == "/"}
-    return [each for each in listed if each.size or each.key not in folders]

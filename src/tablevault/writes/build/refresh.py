@@ -17,8 +17,8 @@ from tablevault.errors import (
 from tablevault.provenance.actor import Actor
 from tablevault.reads.staleness import Inspector
 from tablevault.store import names, tables
-from tablevault.store.instances import Instance, attachments
-from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
+from tablevault.store.instances import Instance, attachments, instance_by_id
+from tablevault.store.lookup import current_instance, find_instance, find_table, last_instance
 from tablevault.store.records import Status, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options

@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from tablevault.provenance.sources import has_cells_read
 from tablevault.store.corrections import correction_history
-from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, live_instances
 from tablevault.store.records import SELF, Edge, InstanceInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, key_hash, keys_at

@@ -9,11 +9,10 @@ import numpy as np
 
 from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.store import log
-from tablevault.store.arrivals import ERASED
 from tablevault.store.calls import read_segment
 from tablevault.store.records import QUERY_FIELD, Correction, InstanceInfo, OperationInfo
 from tablevault.store.store import Store
-from tablevault.store.tombstones import HashedKeys, Tombstone, covered_tables, forgotten_keys
+from tablevault.store.tombstones import ERASED, HashedKeys, Tombstone, covered_tables, forgotten_keys
 from tablevault.values.column import Rows
 from tablevault.values.records import Record
 from tablevault.writes.forget.calls import SegmentLoss, find_calls, written_instances

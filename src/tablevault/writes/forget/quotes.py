@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tablevault.store.arrivals import ERASED
 from tablevault.store.instances import Instance
-from tablevault.store.tombstones import key_part, keys_at
+from tablevault.store.tombstones import ERASED, key_part, keys_at
 from tablevault.values.column import Rows
 from tablevault.values.dtypes import categories
 from tablevault.values.lazy import pc

@@ -22,8 +22,7 @@ from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX
 from tablevault.store.lookup import all_instances
 from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import put_rows, read_rows_table, readable
-from tablevault.store.parts import Patch, own_files, put_part
+from tablevault.store.parquet import Patch, own_files, put_part, put_rows, read_rows_table, readable
 from tablevault.store.tables import is_draft
 from tablevault.store.tombstones import Tombstone, files_when_applied, key_part
 from tablevault.store.workspace import Workspace

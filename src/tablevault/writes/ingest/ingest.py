@@ -36,8 +36,7 @@ from tablevault.store import names
 from tablevault.store.arrivals import earlier_deliveries, remembered_dtypes
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import standing_corrections
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.notes import lapse_note
 from tablevault.store.records import TableInfo

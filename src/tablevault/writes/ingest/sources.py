@@ -126,8 +126,7 @@ def _read_standard_input(path: str) -> str:
 
 
 def _download(source: str, cleanup: ExitStack) -> dict[str, str]:
-    from tablevault.store.places.bucket import local_copy
-    from tablevault.store.places.place import files_in
+    from tablevault.store.places.bucket import files_in, local_copy
 
     address, copy = bucket_address(source), cleanup.enter_context(local_copy(source))
     if copy.is_file():

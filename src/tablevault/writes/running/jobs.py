@@ -40,9 +40,9 @@ from tablevault.store.column_writer import put_slices
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.ending import is_running, recover
 from tablevault.store.erase import POOLS
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
-from tablevault.store.parts import column_objects
+from tablevault.store.instances import Instance, instance_by_id
+from tablevault.store.lookup import last_instance, previous_instance, take_snapshot
+from tablevault.store.parquet import column_objects
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
