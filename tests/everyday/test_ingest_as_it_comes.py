@@ -1,9 +1,8 @@
 """The same rows give the same table, however they are spread over files."""
 
-import os
-
 import datetime as dt
 import json
+import os
 import shutil
 import zipfile
 from decimal import Decimal

@@ -1,7 +1,6 @@
 """Sources made from Python rows, for the tests of queries."""
 
 from collections import namedtuple
-from dataclasses import replace
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql.running import run
@@ -19,9 +18,7 @@ def source(name, key, **cells):
         if isinstance(values, Column):
             return values
         failed = {row: each for row, each in enumerate(values) if isinstance(each, Failure)}
-        return replace(
-            Column.of([None if row in failed else v for row, v in enumerate(values)]), failed=failed
-        )
+        return Column.of([None if row in failed else v for row, v in enumerate(values)]).but(failed=failed)
 
     columns = {each: column(values) for each, values in cells.items()}
     return Source(name, len(next(iter(columns.values()))), list(columns), key, columns.__getitem__)

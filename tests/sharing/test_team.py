@@ -1,7 +1,5 @@
 """What two or three people get from push and pull."""
 
-from tablevault import ArgumentError
-
 import json
 from contextlib import nullcontext
 from pathlib import Path
@@ -12,7 +10,7 @@ from sharing.team import CODE, add, column, exchange, label, ledger, said, share
 from support import cells, module
 from support import column as fields_of
 
-from tablevault import ExecutionError, LockError, NotFoundError, call
+from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, call
 from tablevault.store.places.bucket import local_copy
 
 
@@ -226,6 +224,7 @@ def test_a_module_that_loses_is_kept_on_both_sides(tv, bob, near):
     assert ["# by alice" in each.read_text() for each in tv.path.glob("metadata/archive/code/notes*")] == [
         True
     ]
+
 
 def test_a_pull_does_not_bring_a_module_that_differs_only_in_case(tv, bob, near):
     module(tv, "# by alice", "Util")

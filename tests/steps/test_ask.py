@@ -1,7 +1,5 @@
 """`ask` and `step` inside a function: what is paid for, after each kind of interruption and edit."""
 
-from model_server import PromptCache
-
 import asyncio
 import itertools
 import subprocess
@@ -11,7 +9,7 @@ import time
 
 import pytest
 from guarantees.bytes_held import traces
-from model_server import Error, Reply
+from model_server import Error, PromptCache, Reply
 from support import wait_until, write_docs
 
 from tablevault import (

@@ -16,7 +16,7 @@ from tablevault.engine.steps.classify import SortedRows
 from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store import unfinished
-from tablevault.store.origins import put_origins
+from tablevault.store.calls import put_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode
 from tablevault.store.unfinished import CHECKPOINT_FILE, GROWING_FIELDS, STREAM_FILE, Advance, RunningBuilder
 from tablevault.values import tagged

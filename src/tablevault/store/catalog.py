@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,17 +49,15 @@ class Catalog:
         except FileNotFoundError:
             message = f"{self._path} is missing; open the vault again to rebuild it"
             raise DamagedCatalogError(message) from None
-        if opened is None or opened.identity != identity:
-            uri = f"{system.sqlite_uri(self._path)}?mode=rw"
-            connection = sqlite3.connect(
-                uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False
-            )
-            opened = _Connection(identity, connection)
-            connection.execute("PRAGMA synchronous=FULL")
-            connection.execute("PRAGMA fullfsync=ON")  # for macOS
-            connection.execute("PRAGMA secure_delete=ON")
-            self._local.opened = opened
-        return opened.connection
+        if opened is not None and opened.identity == identity:
+            return opened.connection
+        uri = f"{system.sqlite_uri(self._path)}?mode=rw"
+        connection = sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False)
+        opened = _Connection(identity, connection)
+        for setting in ("synchronous=FULL", "fullfsync=ON", "secure_delete=ON"):  # fullfsync is for macOS
+            connection.execute(f"PRAGMA {setting}")
+        self._local.opened = opened
+        return connection
 
     def close(self) -> None:
         self._local.opened = None
@@ -153,9 +150,8 @@ class Catalog:
         if version is not None:
             return last("version = ?", version)
         if (found := last("1")) and found.aside:
-            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or (
-                None if found.is_rejected else found
-            )
+            unrejected = None if found.is_rejected else found
+            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or unrejected
         return found
 
     def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:
@@ -286,23 +282,18 @@ class Catalog:
         self._run("DELETE FROM erasures WHERE table_id = ? AND instance_id = ?", table_id, instance_id)
 
 
-@dataclass
 class _Connection:
     """A thread's connection, closed when the thread or the catalog goes away."""
 
-    identity: tuple[int, int]
-    connection: sqlite3.Connection
-
-    def __post_init__(self) -> None:
+    def __init__(self, identity: tuple[int, int], connection: sqlite3.Connection) -> None:
+        self.identity, self.connection = identity, connection
         # Not `__del__`: in a cycle, the connection might be finalized first, and warn that it is open.
-        weakref.finalize(self, self.connection.close).atexit = False
+        weakref.finalize(self, connection.close).atexit = False
 
 
 def _damaged(error: Exception) -> TableVaultError:
-    return DamagedCatalogError(
-        f"the vault's catalog is damaged ({error}). Rebuild it from the readable files with "
-        "rebuild_catalog(), or `tablevault rebuild-catalog`."
-    )
+    way_out = "Rebuild it from the readable files with rebuild_catalog(), or `tablevault rebuild-catalog`."
+    return DamagedCatalogError(f"the vault's catalog is damaged ({error}). {way_out}")
 
 
 def _explained(error: sqlite3.DatabaseError) -> TableVaultError:

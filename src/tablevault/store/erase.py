@@ -4,7 +4,7 @@ One damaged file must not keep every deletion from reaching the disk, so damage 
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -15,12 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.store import calls, disk
-from tablevault.store.attachments import archived_files
 from tablevault.store.calls import segment_objects
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.corrections import artifacts_of, standing_corrections
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import all_instances, instance_by_id
+from tablevault.store.instances import Instance, archived_files, instance_by_id, live_instances
+from tablevault.store.lookup import all_instances
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace, pinned_instances
@@ -88,14 +87,7 @@ def is_claimed(store: Store, info: SegmentInfo | None) -> bool:
     return bool(info and store.catalog.holders(Lock(POOLS, info.pool)))
 
 
-def live_instances(store: Store) -> list[Instance]:
-    known = {table.id: table for table in store.catalog.tables()}
-    return [Instance(store.layout, known[info.table_id], info) for info in store.catalog.instances()]
-
-
-def calls_used(
-    store: Store, instances: Iterable[Instance], among: Mapping[str, object] | None = None
-) -> Chosen:
+def calls_used(store: Store, instances: Iterable[Instance], among: Collection[str] | None = None) -> Chosen:
     """The calls and steps behind the instances' cells. With `among`, only those segments need be covered."""
     used: Chosen = {}
     seen, segment = set(), cache(store.catalog.segment)
@@ -109,8 +101,8 @@ def calls_used(
 
     for instance in instances:
         for builder in instance.info.builders:
-            is_wanted = among is None or builder.more_segments or among.keys() & builder.segments
-            if builder.calls in seen or not is_wanted:
+            is_wanted = among is None or any(name in among for name in builder.segments)
+            if builder.calls in seen or not (is_wanted or builder.more_segments):
                 continue
             seen.add(builder.calls)
             try:

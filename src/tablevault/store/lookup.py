@@ -7,7 +7,7 @@ import msgspec
 
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.store import names, tables
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
@@ -90,10 +90,9 @@ def find_instance(
         hint = suggest(instance_id, store.catalog.instance_ids(table.id)[::-1])
         raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{hint}')
     if found.archived and not archived_too:
-        raise NotFoundError(
-            f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
-            f'use create_instance("{table.name}", origin_id="{instance_id}").'
-        ).advising("origin_id", create_instance=table.name)
+        way_out = f'To build it again, use create_instance("{table.name}", origin_id="{instance_id}").'
+        error = NotFoundError(f'instance {instance_id} of "{table.name}" was deleted. {way_out}')
+        raise error.advising("origin_id", create_instance=table.name)
     if version is not None and found.info.version != version:
         raise NotFoundError(f'instance {instance_id} has the version "{found.info.version}", not "{version}"')
     return found.but(table=table)
@@ -134,31 +133,19 @@ def previous_instance(store: Store, table: TableInfo, version: str) -> Instance 
     return last_instance(store, table, version) or current_instance(store, table)
 
 
-def instance_by_id(store: Store, instance_id: str) -> Instance | None:
-    """An instance of any table, even a deleted one."""
-    for archived in (False, True):
-        info = store.catalog.instance(instance_id, archived=archived)
-        if info and (table := store.catalog.table(info.table_id)):
-            return Instance(store.layout, table, info, archived)
-    return None
-
-
 def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundError:
     which = f' of version "{version}"' if version else ""
     if store.catalog.latest(table.id, version, until=table.retired):
-        return NotFoundError(
-            f'table "{table.name}" has no active instance{which}; '
-            "read an earlier one by its id, or execute it again"
-        )
+        way_out = "read an earlier one by its id, or execute it again"
+        return NotFoundError(f'table "{table.name}" has no active instance{which}; {way_out}')
     has_none = f'table "{table.name}" has no instance{which}'
     if version and (others := [each for each in store.catalog.versions(table.id) if each != version]):
         hint = " It is the current one; promote another." if version == table.current else ""
         return NotFoundError(f"{has_none}.{hint}{suggest(version, others)}")
     for each in store.catalog.unfinished():
         if each.table_id == table.id and each.status == "paused" and version in (None, each.version):
-            return NotFoundError(
-                f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
-            ).advising(resume_process=each.id)
+            message = f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
+            return NotFoundError(message).advising(resume_process=each.id)
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
     return NotFoundError(f"{has_none} yet; {way_out} first")
 
@@ -167,11 +154,8 @@ def all_instances(store: Store) -> list[Instance]:
     """Oldest first, the deleted ones too."""
     with store.catalog.atomic(write=False):
         known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
-        found = [
-            Instance(store.layout, known[info.table_id], info, archived)
-            for archived in (False, True)
-            for info in store.catalog.instances(archived=archived)
-        ]
+        stored = [(info, gone) for gone in (False, True) for info in store.catalog.instances(archived=gone)]
+    found = (Instance(store.layout, known[info.table_id], info, archived) for info, archived in stored)
     return sorted(found, key=lambda instance: instance.info.sequence)
 
 

@@ -13,19 +13,15 @@ import numpy as np
 
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
-from tablevault.store.attachments import archived_files
+from tablevault.store.calls import read_origins
 from tablevault.store.catalog import DamagedCatalogError
-from tablevault.store.columns import StoredColumn
+from tablevault.store.columns import StoredColumn, in_other_places
 from tablevault.store.corrections import chained, read_corrections
-from tablevault.store.erase import live_instances
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files, instance_by_id, live_instances
 from tablevault.store.layout import DESCRIPTION
-from tablevault.store.lookup import instance_by_id
 from tablevault.store.objects import Objects
-from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import TableInfo
-from tablevault.store.scanning import in_other_places
 from tablevault.store.store import Store
 from tablevault.store.tombstones import all_tombstones
 from tablevault.values.column import positions
@@ -49,8 +45,7 @@ def verify(store: Store) -> list[str]:
 class _Check:
     def __init__(self, store: Store, sound: set[_Identity]) -> None:
         """`sound` has the files that were found to be so, which are not hashed again."""
-        self.store = store
-        self.layout = store.layout
+        self.store, self.layout = store, store.layout
         self._sound, self._damaged = sound, set[_Identity]()
         self._found: list[str] = []
         self._lists: set[str] = set()

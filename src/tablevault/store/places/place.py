@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -241,10 +241,9 @@ class Place(ABC):
         return key
 
     def _unless_absent(self, attempt: Callable[[], _Result]) -> _Result | None:
-        try:
+        with suppress(AbsentKeyError):
             return self.retrying(attempt)
-        except AbsentKeyError:
-            return None
+        return None
 
     def _limited(self, key: str, span: Span | None, most: int) -> Iterator[bytes]:
         count = 0
@@ -256,11 +255,8 @@ class Place(ABC):
 
     def _send(self, key: str, source: Path | bytes, meter: Meter | None) -> None:
         """The last block is reported only once the file is stored."""
-        file, size, last = (
-            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb"),
-            size_of(source),
-            0,
-        )
+        file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+        size, last = size_of(source), 0
 
         def blocks() -> Iterator[bytes]:
             nonlocal last

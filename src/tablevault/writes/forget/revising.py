@@ -12,19 +12,17 @@ import pyarrow as pa
 from tablevault.provenance.row_maps import query_edge
 from tablevault.store import calls, descriptions, log, packing, records, system, tables
 from tablevault.store.arrivals import put_deliveries, read_deliveries
-from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import RowOrder, patched, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, correction_files, encode_corrections, read_corrections
 from tablevault.store.erase import FORGOTTEN, blanked
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, attachments
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX
 from tablevault.store.lookup import all_instances
 from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import put_rows, read_rows_table, readable
-from tablevault.store.parts import Patch, own_files, put_part
+from tablevault.store.parquet import Patch, own_files, put_part, put_rows, read_rows_table, readable
 from tablevault.store.tombstones import Tombstone, files_when_applied, key_part
 from tablevault.store.workspace import Workspace
 from tablevault.values import slices
