@@ -17,10 +17,8 @@ from tablevault.values.records import Mutable
 from tablevault.values.text import printable, shorten
 
 _dump = msgspec.json.Encoder().encode
-_ENGINE = tuple(
-    str(Path(__file__).parents[1] / each)
-    for each in ("engine", "models", "builders/attempt", "builders/steps", "builders/loop")
-)
+_ENGINE_PATHS = ("engine", "models", "builders/attempt", "builders/steps", "builders/loop")
+_ENGINE = tuple(str(Path(__file__).parents[1] / each) for each in _ENGINE_PATHS)
 """Frames in these files are left out of a function's traceback."""
 CALL_ERRORS = (Halted, Exception, SystemExit, asyncio.CancelledError)
 """What ends only the call that raises it. Anything else, such as Ctrl-C, ends the run."""

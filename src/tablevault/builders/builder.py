@@ -17,26 +17,9 @@ from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import NoMatchError, Resolver, Use
 from tablevault.builders.references.syntax import escape_all, parse_text, parse_value
 from tablevault.builders.registry import builder_type
-from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
-from tablevault.builders.spec import (
-    ALL_COLUMNS,
-    FEATURES,
-    BuilderSpec,
-    Cache,
-    CascadeOptions,
-    ReturnType,
-    split_off,
-)
-from tablevault.errors import (
-    ArgumentError,
-    BuilderError,
-    FieldError,
-    NotFoundError,
-    TableReferenceError,
-    nearest,
-    suggest,
-    warn,
-)
+from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder, located_query
+from tablevault.builders.spec import ALL_COLUMNS, FEATURES, BuilderSpec, Cache, Cascade, ReturnType, split_off
+from tablevault.errors import BuilderError, FieldError, TableReferenceError, nearest, suggest, warn
 from tablevault.formats.yaml_file import BuilderFile, Place
 from tablevault.values import hashing
 from tablevault.values.convert import check_column_names
@@ -59,13 +42,6 @@ class Input(Record, frozen=True):
     @property
     def field(self) -> str:
         return ".".join(self.place)
-
-
-class Cascade(Record, frozen=True):
-    options: CascadeOptions
-    choices: Sequence[Any]
-    features: syntax.Part
-    """What the classifier sees of a row."""
 
 
 class Builder(Record, frozen=True, dict=True):
@@ -161,13 +137,9 @@ class Builder(Record, frozen=True, dict=True):
         artifacts = [self.columns.index(name) for name in self.artifact_columns]
         # A whole result, and one with files in it, are recorded already matched to the columns.
         is_placed = self.is_whole or artifacts
-        return hashing.digest(
-            [
-                [kind, self.spec.revision, code, fields, self.return_type, sorted(artifacts)],
-                None if self.cache == "shared" else table_id,
-                list(columns) if is_placed else None if self.cache == "shared" else sorted(columns),
-            ]
-        )
+        call = [kind, self.spec.revision, code, fields, self.return_type, sorted(artifacts)]
+        names = list(columns) if is_placed else None if self.cache == "shared" else sorted(columns)
+        return hashing.digest([call, None if self.cache == "shared" else table_id, names])
 
     def settings(self) -> dict[str, Any]:
         """The fields as they were resolved, apart from the inputs."""
@@ -194,15 +166,6 @@ def located(file: BuilderFile, *place: str | int) -> Iterator[None]:
         raise file.error(str(error), *(error.place or place)) from error.__cause__
     except TableReferenceError as error:
         raise file.error(str(error), *place, kind=TableReferenceError) from None
-
-
-@contextmanager
-def located_query(file: BuilderFile) -> Iterator[None]:
-    """Give a query's errors the file and line of its text."""
-    try:
-        yield
-    except (ArgumentError, NotFoundError) as error:
-        raise file.error(str(error), "query", kind=type(error)) from None
 
 
 def type_of(file: BuilderFile) -> type[BuilderSpec]:
@@ -255,16 +218,14 @@ def load_builder(
         spec = spec.with_built_in_defaults(modules)
     with located(file):
         code, helpers = spec.code(modules), spec.helpers(modules)
-        return_type = _return_type(spec, inputs, when, is_index)
+        returns = _return_type(spec, inputs, when, is_index)
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
-    if spec.keep_answers and (query or (return_type in _WHOLE and not is_index)):
+    if spec.keep_answers and (query or (returns in _WHOLE and not is_index)):
         raise file.error("keep_answers needs a call for each row", "keep_answers")
     with located(file, *FEATURES):
         cascade = _load_cascade(spec, inputs, cache)
-    return Builder(
-        file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade, helpers
-    )
+    return Builder(file, spec, is_index, inputs, code, returns, cache, uses, when, query, cascade, helpers)
 
 
 def _resolve_fields(
@@ -291,9 +252,8 @@ def _resolve_fields(
                 part = parse_value(value)
                 if syntax.reads_self(part):
                     allowed = ", ".join(kind.input_fields) or "inputs"
-                    raise TableReferenceError(
-                        f"{written} is the same for all rows, so it cannot use self; only {allowed} can"
-                    )
+                    message = f"{written} is the same for all rows, so it cannot use self"
+                    raise TableReferenceError(f"{message}; only {allowed} can")
                 value = resolver.constant(part, unwrap=True)
                 fields[name] = escape_all(value) if is_mapping else value | kept if kept else value
             except NoMatchError as error:
@@ -337,11 +297,8 @@ def _return_type(spec: BuilderSpec, inputs: list[Input], when: Input | None, is_
     if when and is_index:
         raise FieldError("an index builder cannot have when; filter its rows with a query", "when")
     if when and isinstance(spec.when, str) and not isinstance(when.part, syntax.Reference):
-        raise FieldError(
-            f"when is one reference to a true or false cell, such as {{keep}}, not "
-            f"{shorten(spec.when)}. For a comparison, make a column of it, or filter with where",
-            "when",
-        )
+        message = f"when is one reference to a true or false cell, such as {{keep}}, not {shorten(spec.when)}"
+        raise FieldError(f"{message}. For a comparison, make a column of it, or filter with where", "when")
     if is_index:
         for each in inputs:
             if syntax.reads_self(each.part):
@@ -393,9 +350,8 @@ def only_index(builders: list[Builder], label: str) -> Builder:
         raise BuilderError(f"{label} has no index builder; add a file with builder_type: IndexBuilder")
     index, *others = indexes
     if others:
-        raise others[0].file.error(
-            f"{index.name}.yaml is the index builder already; keep one", "builder_type"
-        )
+        message = f"{index.name}.yaml is the index builder already; keep one"
+        raise others[0].file.error(message, "builder_type")
     if index.columns == [ALL_COLUMNS] and len(builders) > 1:
         message = f'list the columns in place of "{ALL_COLUMNS}", so that other builders can use them'
         raise index.file.error(message, "changed_columns")
@@ -417,19 +373,15 @@ def _load_cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Casca
     if options.features:
         part = parse_value(options.features)
         if not syntax.varies(part):
-            raise FieldError(
-                "features must give each row's own text or vector, as <<docs.text[self.key]>> does, "
-                f"but {shorten(options.features)} is the same for all rows"
-            )
+            rule = "features must give each row's own text or vector, as <<docs.text[self.key]>> does"
+            raise FieldError(f"{rule}, but {shorten(options.features)} is the same for all rows")
     else:
         texts = (each.part for each in inputs if each.place[0] in spec.text_fields)
         varying = [part for text in texts for part in syntax.pieces(text) if syntax.varies(part)]
         if not varying:
-            raise FieldError(
-                "a cascade's classifier reads the row's text in the prompt, and this prompt has none. "
-                "Name a text or a vector in features, such as <<docs.text[self.key]>>",
-                "cascade",
-            )
+            message = "a cascade's classifier reads the row's text in the prompt, and this prompt has none."
+            way_out = "Name a text or a vector in features, such as <<docs.text[self.key]>>"
+            raise FieldError(f"{message} {way_out}", "cascade")
         part = syntax.Text(tuple(piece for each in varying for piece in (syntax.Literal("\n"), each))[1:])
     return Cascade(options, choices, part)
 

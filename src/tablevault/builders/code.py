@@ -26,6 +26,7 @@ class BuilderCode(Record, frozen=True):
     info: CodeInfo
     modules: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
+    reached_imports: tuple[str, ...] = ()
     sees_order: bool = False
     """It takes `**kwargs`, so the order of its arguments may change its result."""
     pure: bool = False
@@ -33,7 +34,6 @@ class BuilderCode(Record, frozen=True):
     reads_files: bool = False
     ignores_names: bool = False
     """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
-    reached_imports: tuple[str, ...] = ()
     pairs_columns: bool = False
     """It reads its arguments side by side, so no failed cell may be left out of one of them."""
     threads: int | None = None
@@ -67,10 +67,5 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
         traced = fingerprint(modules, module, function)
     except BuilderError as error:
         raise FieldError(str(error), "python_function") from None
-    return BuilderCode(
-        info(built_in=False, fingerprint=traced.digest),
-        traced.modules,
-        traced.imports,
-        traced.takes_any_keyword,
-        reached_imports=traced.reached_imports,
-    )
+    own = info(built_in=False, fingerprint=traced.digest)
+    return BuilderCode(own, traced.modules, traced.imports, traced.reached_imports, traced.takes_any_keyword)

@@ -71,10 +71,9 @@ def has_misread_encoding(document: object) -> bool:
 
 def has_misread_markup(document: object) -> bool:
     """Whether this page or email has hidden text, or a charset that an earlier release may have ignored."""
-    if not isinstance(document, str) or not document.lower().endswith((*HTML_SUFFIXES, ".eml")):
-        return False
-    with suppress(OSError):
-        return bool(_MISREAD_MARKUP.search(Path(document).read_bytes()))
+    if isinstance(document, str) and document.lower().endswith((*HTML_SUFFIXES, ".eml")):
+        with suppress(OSError):
+            return bool(_MISREAD_MARKUP.search(Path(document).read_bytes()))
     return False
 
 
@@ -93,7 +92,7 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
             paths = _documents(store, instance, builder, arguments.get("document"))
             causes = _in_documents(paths, is_reader_1)
         else:
-            causes = _in_table_files(instance, builder, arguments.get("options"), is_reader_1)
+            causes = _in_tables(instance, builder, arguments.get("options"), is_reader_1)
         cause = next(causes, None)
     except (FormatError, FileNotFoundError):
         cause = "its documents, which can no longer be checked"
@@ -117,12 +116,9 @@ def misread_by_query(builder: BuilderInfo, source: Instance) -> list[str]:
     if builder.trace is None or builder.trace.revision:
         return []
     spellings = Counter(name.lower() for name in source.info.columns)
-    return [
-        column.name
-        for column in source.info.schema
-        if (column.encoding == "json" or spellings[column.name.lower()] > 1)
-        and query_mentions(builder, column.name)
-    ]
+    schema = source.info.schema
+    doubtful = (each.name for each in schema if each.encoding == "json" or spellings[each.name.lower()] > 1)
+    return [name for name in doubtful if query_mentions(builder, name)]
 
 
 def _documents(store: Store, instance: Instance, builder: BuilderInfo, written: Any) -> Iterator[Any]:
@@ -152,9 +148,7 @@ def _in_documents(paths: Iterator[Any], is_reader_1: bool) -> Iterator[str]:
             yield f"the hidden text or the charset of {path.name}"
 
 
-def _in_table_files(
-    instance: Instance, builder: BuilderInfo, options: Any, is_reader_1: bool
-) -> Iterator[str]:
+def _in_tables(instance: Instance, builder: BuilderInfo, options: Any, is_reader_1: bool) -> Iterator[str]:
     given = options if isinstance(options, dict) else {}
     for source in (each for each in instance.info.sources if each.builder == builder.name):
         watch = Watch(instance.locate(source.path), source.folder, files=source.files)

@@ -30,9 +30,8 @@ def items_of(lists: Mapping[str, Sequence[Any]]) -> tuple[Rows, list[int], dict[
         lengths = {}
         for name, cell in zip(lists, given, strict=True):
             if not isinstance(cell, list | np.ndarray | Failure | None):
-                raise ArgumentError(
-                    f'explode needs lists, but column "{name}" has {shorten(cell)} in row {row}'
-                )
+                found = f'column "{name}" has {shorten(cell)} in row {row}'
+                raise ArgumentError(f"explode needs lists, but {found}")
             if not isinstance(cell, Failure):
                 lengths[name] = 0 if cell is None else len(cell)
         if len(set(lengths.values())) > 1:
@@ -64,7 +63,7 @@ def unexpanded(columns: Mapping[str, Column | Copied]) -> Expanded:
 
 
 def exploded(
-    given: Expanded, names: Sequence[str], position: str, *, spread: bool, earlier: Earlier = dict
+    given: Expanded, names: Sequence[str], position: str, spread: bool, earlier: Earlier = dict
 ) -> Expanded:
     """The other columns, then `position`, then the items; with `spread`, a record's fields in its place.
 
@@ -89,14 +88,14 @@ def exploded(
     for name, cells in items.items():
         for field in found[name] or [""]:
             if (new := field or name) in columns:
-                raise ArgumentError(
-                    f'the field "{new}" of "{name}" has the name of another column; rename one'
-                )
+                message = f'the field "{new}" of "{name}" has the name of another column; rename one'
+                raise ArgumentError(message)
             values = [cell.get(field) if field and type(cell) is dict else cell for cell in cells]
-            columns[new] = _column(values)
+            failed = {row: cell for row, cell in enumerate(values) if isinstance(cell, Failure)}
+            made = Column.of([None if row in failed else cell for row, cell in enumerate(values)])
             if name in unknown and new in had:
-                nulls = had[new].take(np.full(len(cells), -1))
-                columns[new] = nulls.but(failed=columns[new].failed)
+                made = had[new].take(np.full(len(cells), -1))
+            columns[new] = made.but(failed=failed)
             came_from[new] = given.came_from[name]
     if spread and all(fields is None for fields in found.values()) and len(rows):
         raise ArgumentError(f'spread needs lists of records, but "{names[0]}" has none; leave spread out')
@@ -112,12 +111,6 @@ def _fields(name: str, cells: Sequence[Any]) -> list[str] | None:
         if type(cell) is not dict or not all(type(field) is str and field for field in cell):
             raise ArgumentError(f'spread needs records with named fields, but "{name}" has {shorten(cell)}')
     return list(dict.fromkeys(field for cell in present for field in cell))
-
-
-def _column(cells: list[Any]) -> Column:
-    failed = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Failure)}
-    values = [None if row in failed else cell for row, cell in enumerate(cells)]
-    return Column.of(values).but(failed=failed)
 
 
 def sampled(given: Expanded, count: int) -> Expanded:

@@ -22,13 +22,9 @@ class ColumnBuilder(BuilderSpec):
 
     input_fields: ClassVar[tuple[str, ...]] = ("arguments",)
     neutral_fields: ClassVar[tuple[str, ...]] = (
-        "python_function",  # the code counts, and not its name
-        "code_module",
-        "is_custom",
+        *("python_function", "code_module", "is_custom"),  # the code counts, and not its name
         "return_type",  # the engine counts the type that it works out
-        "batch_size",
-        "cells",
-        "texts",
+        *("batch_size", "cells", "texts"),
     )
 
     python_function: str
@@ -93,11 +89,9 @@ class ColumnBuilder(BuilderSpec):
             return partial(function, **live) if self.resources else function
 
         def refuse(**arguments: Any) -> NoReturn:
-            raise CallError(
-                f'its call needs the resource "{missing[0]}" ({self.resources[missing[0]]}), which is not '
-                "stored in the vault. Call build again, with resource(...) for that argument",
-                "fail_run",
-            )
+            message = f'its call needs the resource "{missing[0]}" ({self.resources[missing[0]]})'
+            way_out = "Call build again, with resource(...) for that argument"
+            raise CallError(f"{message}, which is not stored in the vault. {way_out}", "fail_run")
 
         return refuse
 
@@ -113,19 +107,16 @@ class ColumnBuilder(BuilderSpec):
         parameters = inner.parameters.values()
         named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         shown = f"{self.python_function}({', '.join(named)})"
-        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            for name in given:
-                if name not in named:
-                    hint = suggest(name, named)
-                    raise FieldError(f'{shown} takes no argument "{name}".{hint}', "arguments", name)
+        unknown = [name for name in given if name not in named]
+        if unknown and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            hint = suggest(unknown[0], named)
+            raise FieldError(f'{shown} takes no argument "{unknown[0]}".{hint}', "arguments", unknown[0])
         required = (each.name for each in parameters if each.default is each.empty)
         missing = [name for name in required if name in named and name not in given]
         if missing and inner is signature:  # otherwise a decorator may supply them
-            raise FieldError(
-                f'{shown} needs the argument "{missing[0]}"; add it to arguments, or name it '
-                f"for a column of this row.{suggest(missing[0], columns)}",
-                "arguments",
-            )
+            hint = suggest(missing[0], columns)
+            way_out = "add it to arguments, or name it for a column of this row"
+            raise FieldError(f'{shown} needs the argument "{missing[0]}"; {way_out}.{hint}', "arguments")
         leading = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
         if not leading:
             return function

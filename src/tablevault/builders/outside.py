@@ -94,10 +94,8 @@ class OutsideReads:
 
     def on_file(self, context: CallContext, path: str, site: Site, *, writes: bool) -> None:
         name, is_inside = os.path.basename(path), _is_in(path, self._project)
-        is_skipped = path.startswith(self._vault) or any(
-            path.startswith(each) and not (is_inside and self._project.startswith(each))
-            for each in self._skipped
-        )
+        skipped = (each for each in self._skipped if not (is_inside and self._project.startswith(each)))
+        is_skipped = path.startswith((self._vault, *skipped))
         if is_skipped or not _NOT_DATA.isdisjoint(path.split(os.sep)) or _CREDENTIAL_FILE.fullmatch(name):
             return
         stored = os.path.relpath(path, self._project).replace(os.sep, "/") if is_inside else path
@@ -124,9 +122,6 @@ class OutsideReads:
             known.calls += 1 if count == 1 else 0
             known.by_value.setdefault(value, {})[read] = None
 
-    def _path_of(self, read: RecordedRead) -> str:
-        return os.path.abspath(os.path.join(self._project, name_of(read)))
-
     def finish(self, context: CallContext) -> None:
         """Give a call that has ended the reads that it skipped, and take away those of what calls wrote."""
         made = context.pending.sites if context.pending else {}
@@ -137,9 +132,10 @@ class OutsideReads:
                     values = [None, *_values(context)] if known.calls > 1 else list(known.by_value)
                     reads += [read for value in values for read in known.by_value.get(value, ())]
         for read in reads:  # a database is opened alike for reading and for writing
-            is_database = read.method == FILE and _DATABASES and self._path_of(read) in _DATABASES
-            if is_database and reread(read, self._project) != read:
-                self._written.add(read.arguments)
+            if read.method == FILE and _DATABASES:
+                path = os.path.abspath(os.path.join(self._project, name_of(read)))
+                if path in _DATABASES and reread(read, self._project) != read:
+                    self._written.add(read.arguments)
         if kept := [each for each in dict.fromkeys(reads) if each.arguments not in self._written]:
             context.report.reads = kept
         elif context.pending:

@@ -31,14 +31,13 @@ def builder_type(name: object) -> type[BuilderSpec]:
         found = list(entry_points(group=GROUP, name=str(name)))
     if not found:
         raise FieldError(f'there is no builder type "{name}".{suggest(name, type_names())}', "builder_type")
+    described = f'the builder type "{name}" ({found[0].value})'
     try:
         kind = found[0].load()
     except Exception as error:
-        raise FieldError(
-            f'the builder type "{name}" ({found[0].value}) failed to load: {error!r}', "builder_type"
-        ) from error
+        raise FieldError(f"{described} failed to load: {error!r}", "builder_type") from error
     if not (isinstance(kind, type) and issubclass(kind, BuilderSpec)):
-        raise FieldError(f'the builder type "{name}" ({found[0].value}) is not a BuilderSpec', "builder_type")
+        raise FieldError(f"{described} is not a BuilderSpec", "builder_type")
     return kind
 
 

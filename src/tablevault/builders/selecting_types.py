@@ -1,7 +1,8 @@
 """The builder types that call no function: one runs an SQL query, and one copies cells."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,7 +14,8 @@ from tablevault.builders.expanding import SAMPLE, Earlier
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, Names, Setup
 from tablevault.builders.sql.query_result import Find, QueryResult
-from tablevault.errors import FieldError, advising, suggest
+from tablevault.errors import ArgumentError, FieldError, NotFoundError, advising, suggest
+from tablevault.formats.yaml_file import BuilderFile
 
 
 class CopyBuilder(BuilderSpec):
@@ -146,9 +148,7 @@ class CheckedQuery:
             result = run(spec.query, self._find, order, **limits, spill_folder=folder)
         expanded = expanding.unexpanded(result.columns)
         if spec.explode:
-            expanded = expanding.exploded(
-                expanded, spec.explode, self._position, spread=spec.spread, earlier=self._earlier
-            )
+            expanded = expanding.exploded(expanded, spec.explode, self._position, spec.spread, self._earlier)
         if spec.samples:
             expanded = expanding.sampled(expanded, spec.samples)
         if spec.explode or spec.samples:
@@ -165,8 +165,15 @@ def _without_failed_keys(result: QueryResult, key: list[str]) -> QueryResult:
         return result
     kept = np.setdiff1d(np.arange(len(result.columns[key[0]])), list(failed))
     table = next(read.table for name in failed.values() for read in result.trace.columns[name])
-    return result.but(
-        columns={name: column.take(kept) for name, column in result.columns.items()},
-        rows=result.source_rows(kept),
-        left_out=result.left_out | {table: result.left_out.get(table, 0) + len(failed)},
-    )
+    columns = {name: column.take(kept) for name, column in result.columns.items()}
+    left_out = result.left_out | {table: result.left_out.get(table, 0) + len(failed)}
+    return result.but(columns=columns, rows=result.source_rows(kept), left_out=left_out)
+
+
+@contextmanager
+def located_query(file: BuilderFile) -> Iterator[None]:
+    """Give a query's errors the file and line of its text."""
+    try:
+        yield
+    except (ArgumentError, NotFoundError) as error:
+        raise file.error(str(error), "query", kind=type(error)) from None

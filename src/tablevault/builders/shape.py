@@ -37,10 +37,8 @@ class Shape:
             return match_names(self.columns, list(result))
         count = len(result) if type(result) is list or getattr(result, "ndim", 0) == 1 else 1
         if count != len(self.columns):
-            raise UnstorableError(
-                f"it gave {counted(count, 'value')} for the {len(self.columns)} columns "
-                f"{', '.join(self.columns)}: {shorten(result)}"
-            )
+            columns = f"the {len(self.columns)} columns {', '.join(self.columns)}"
+            raise UnstorableError(f"it gave {counted(count, 'value')} for {columns}: {shorten(result)}")
         return list(range(count))
 
     def split(self, result: Any) -> list[Any]:
@@ -65,7 +63,5 @@ class Shape:
         else:
             name = self.columns[0]
             cells = [[each[name] if type(each) is dict and name in each else each for each in results]]
-        return {
-            name: dtype.column(values).but(failed=failed)
-            for name, dtype, values in zip(self.columns, self.dtypes, cells, strict=True)
-        }
+        typed = zip(self.columns, self.dtypes, cells, strict=True)
+        return {name: dtype.column(values).but(failed=failed) for name, dtype, values in typed}

@@ -16,9 +16,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from tablevault.builders.code import BuilderCode
 from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.loader import ModuleLoader
+from tablevault.builders.references.syntax import Part
 from tablevault.errors import suggest
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 
 FEATURES = ("cascade", "features")
@@ -36,20 +38,18 @@ def _describe_fields(schema: dict[str, Any], kind: type[BaseModel]) -> None:
         with suppress(OSError, TypeError):  # it has no source file
             for pair in pairwise(ast.iter_child_nodes(ast.parse(dedent(inspect.getsource(base))).body[0])):
                 match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if (
-                        name in kind.model_fields
-                    ):
-                        schema["properties"][kind.model_fields[name].alias or name]["description"] = (
-                            inspect.cleandoc(text)
-                        )
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        if info := kind.model_fields.get(name):
+                            schema["properties"][info.alias or name]["description"] = inspect.cleandoc(text)
+
+
+_CONFIG = ConfigDict(extra="forbid", frozen=True, defer_build=True, json_schema_extra=_describe_fields)
 
 
 class CascadeOptions(BaseModel):
     """The terms on which a classifier may label rows in a model's place."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, defer_build=True, json_schema_extra=_describe_fields
-    )
+    model_config = _CONFIG
 
     agreement: float
     """The least share of rows that must be as the model would answer, such as 0.95."""
@@ -70,9 +70,8 @@ class CascadeOptions(BaseModel):
                 raise ValueError(f'it has no field "{name}".{suggest(str(name), cls.model_fields)}')
             if name in ("agreement", "confidence") and not (isinstance(value, float) and 0 < value < 1):
                 whole = " For all rows, leave the cascade out." if name == "agreement" and value == 1 else ""
-                raise ValueError(
-                    f"{name} is a share above 0 and below 1, such as 0.95, and not {shorten(value)}.{whole}"
-                )
+                rule = f"{name} is a share above 0 and below 1, such as 0.95"
+                raise ValueError(f"{rule}, and not {shorten(value)}.{whole}")
         if "agreement" not in given:
             raise ValueError("it needs agreement, the least share of rows that the model would agree with")
         if type(given.get("seed", 0)) is not int:
@@ -80,6 +79,13 @@ class CascadeOptions(BaseModel):
         if not isinstance(given.get("features"), str | None):
             raise ValueError("features is a reference, such as <<docs.text[self.key]>>")
         return given
+
+
+class Cascade(Record, frozen=True):
+    options: CascadeOptions
+    choices: Sequence[Any]
+    features: Part
+    """What the classifier sees of a row."""
 
 
 def split_off(value: Any, key: str | None) -> tuple[Any, dict[str, Any]]:
@@ -197,9 +203,7 @@ class BuilderSpec(BaseModel):
     Every field that a subclass adds counts in the call key, unless it is in `neutral_fields`.
     """
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, defer_build=True, json_schema_extra=_describe_fields
-    )
+    model_config = _CONFIG
 
     input_fields: ClassVar[tuple[str, ...]] = ()
     text_fields: ClassVar[tuple[str, ...]] = ()
@@ -306,9 +310,8 @@ class BuilderSpec(BaseModel):
 
     def typed_column(self, name: str) -> Column | None:
         """A column of the type that this one of its own will have, where that is known before any call."""
-        return (
-            parse_dtype(self.dtypes[name]).column([]) if self.dtypes.get(name, "object") != "object" else None
-        )
+        dtype = self.dtypes.get(name, "object")
+        return None if dtype == "object" else parse_dtype(dtype).column([])
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
         """What one call makes."""

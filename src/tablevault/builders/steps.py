@@ -170,13 +170,12 @@ def unrecorded() -> Iterator[None]:
     """Outside a run: let the block make steps, of which nothing is kept. Raises `ExecutionError`."""
     setup = Setup({}, os.getcwd())
     token = CURRENT.set(CallContext(None, None, bool, setup=setup, log=_Unrecorded()))
+    setup.cleanup.callback(CURRENT.reset, token)
     try:
         with setup.cleanup:
             yield
     except CallError as error:
         raise ExecutionError(str(error)) from None
-    finally:
-        CURRENT.reset(token)
 
 
 def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

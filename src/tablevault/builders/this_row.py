@@ -53,9 +53,8 @@ class ThisRow(Record, frozen=True):
             return f"<<self.{quote(name)}[index]>>"
         having = [table for table, source in self.sources.items() if name in source.names]
         if len(having) > 1:
-            raise FieldError(
-                f'"{name}" is a column of {" and of ".join(having)}; write {{{having[0]}.{name}}}'
-            )
+            tables = " and of ".join(having)
+            raise FieldError(f'"{name}" is a column of {tables}; write {{{having[0]}.{name}}}')
         return f"<<{having[0]}.{quote(name)}[{self.row}]>>" if having else None
 
     def written_out(self, value: Any) -> Any:
@@ -92,9 +91,8 @@ class ThisRow(Record, frozen=True):
         near = nearest(name, self.names) if len(name) >= _SHORTEST_MISSPELT else None
         if meant := (name if name in self.names else near):
             way_out = " For a brace that is text, write \\{" if "{" in written else ""
-            raise FieldError(
-                f"{written} would be sent as it is. For this row's cell, write {{{meant}}}.{way_out}"
-            )
+            message = f"{written} would be sent as it is. For this row's cell, write {{{meant}}}."
+            raise FieldError(message + way_out)
 
 
 def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str]) -> BuilderFile:

@@ -48,10 +48,8 @@ def extract_pages(
     # One call may stand for several files with the same content, and each one's row names it.
     name = "the file" if is_call else path.name
     if not os.path.exists(document):
-        raise ArgumentError(
-            f"{name} cannot be read: No such file. document must be a path, such as a cell of "
-            "artifact_name, and not a file_name or a text."
-        )
+        rule = "document must be a path, such as a cell of artifact_name, and not a file_name or a text."
+        raise ArgumentError(f"{name} cannot be read: No such file. {rule}")
     if not is_call:
         return read_pages(path, name, encoding=encoding, ocr=ocr)
     with encodings_used() as used:
@@ -65,11 +63,8 @@ def split_pages(pages: list[str] | None, size: int = 1000, overlap: int = 0) -> 
     """The chunks of each page, as by `split_text`: `{"page": 1, "text": ...}`, with pages counted from 1."""
     if not isinstance(pages, list | None):
         raise ArgumentError(f"pages must be a list of texts or None, not {type(pages).__name__}.")
-    return [
-        {"page": number, "text": chunk}
-        for number, page in enumerate(pages or (), 1)
-        for chunk in split_text(page, size, overlap)
-    ]
+    chunks = [split_text(page, size, overlap) for page in pages or ()]
+    return [{"page": number, "text": text} for number, texts in enumerate(chunks, 1) for text in texts]
 
 
 def split_text(text: str | None, size: int = 1000, overlap: int = 0) -> list[str]:
@@ -82,9 +77,8 @@ def split_text(text: str | None, size: int = 1000, overlap: int = 0) -> list[str
     if type(size) is not int or size < 1:
         raise ArgumentError(f"size must be a whole number from 1, not {size!r}.")
     if type(overlap) is not int or not 0 <= overlap < size:
-        raise ArgumentError(
-            f"overlap must be a whole number from 0 to size - 1 ({size - 1}), not {overlap!r}."
-        )
+        allowed = f"from 0 to size - 1 ({size - 1})"
+        raise ArgumentError(f"overlap must be a whole number {allowed}, not {overlap!r}.")
     if not isinstance(text, str | None):
         raise ArgumentError(f"text must be text or None, not {type(text).__name__}.")
     text = (text or "").strip()

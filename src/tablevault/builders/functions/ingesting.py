@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from tablevault.builders.functions.table_generation import read_options
+from tablevault.builders.functions.table_generation import Dtypes, Options, read_options
 from tablevault.errors import ArgumentError
 from tablevault.formats.databases import database_address, read_query
 from tablevault.formats.incoming import FILE_NAME, Batch, Incoming, IngestMode, check_mode
@@ -19,9 +18,7 @@ from tablevault.store.watching import GoneError, Watch, any_glob, folder_pattern
 from tablevault.values.text import printable
 
 
-def table_file(
-    path: str, options: dict[str, Any] | None = None, dtypes: dict[str, str] | None = None
-) -> Incoming:
+def table_file(path: str, options: Options = None, dtypes: Dtypes = None) -> Incoming:
     """The rows of one table file. A cell that does not fit its type is failed."""
     incoming = _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes)
     return incoming.but(keeps_failed=True)
@@ -31,8 +28,8 @@ def table_files(
     folder_dir: str,
     files: Sequence[str],
     mode: str = "replace",
-    options: dict[str, Any] | None = None,
-    dtypes: dict[str, str] | None = None,
+    options: Options = None,
+    dtypes: Dtypes = None,
 ) -> Incoming:
     """The rows of several table files. `files` are paths from the folder, or patterns such as `*.csv`."""
     watch = Watch(os.path.abspath(folder_dir), True, files=folder_patterns(None, files))
@@ -42,9 +39,7 @@ def table_files(
         return Incoming([], check_mode(mode), gone=error)
 
 
-def _from_table_files(
-    watch: Watch, mode: IngestMode, options: dict[str, Any] | None, dtypes: dict[str, str] | None
-) -> Incoming:
+def _from_table_files(watch: Watch, mode: IngestMode, options: Options, dtypes: Dtypes) -> Incoming:
     from tablevault.formats.tables.files import read_table
 
     read = partial(read_table, options=read_options(options or {}), dtypes=dtypes, in_slices=True)

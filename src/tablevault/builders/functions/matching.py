@@ -23,11 +23,9 @@ def similar(query: Any, texts: Any, values: Any = None, k: Any = None, scores: b
     """
     is_batch = isinstance(query, list)
     queries = query if is_batch else [query]
-    wrong = {
-        row: f"query must be one text, such as <<products.name[self.key]>>, not {shorten(each)}."
-        for row, each in enumerate(queries)
-        if not isinstance(each, str | None)
-    }
+    rule = "query must be one text, such as <<products.name[self.key]>>"
+    not_texts = {row: each for row, each in enumerate(queries) if not isinstance(each, str | None)}
+    wrong = {row: f"{rule}, not {shorten(each)}." for row, each in not_texts.items()}
     if wrong and not (is_batch and CURRENT.get()):
         raise ArgumentError(next(iter(wrong.values())))
     if is_batch:
@@ -56,9 +54,8 @@ def clusters(left: Any, right: Any) -> dict[str, list[Any]]:
     """
     lefts, rights = _items("left", left), _items("right", right)
     if len(lefts) != len(rights):
-        raise ArgumentError(
-            f"left has {len(lefts):,} items but right has {len(rights):,}; take both from the same rows."
-        )
+        counts = f"left has {len(lefts):,} items but right has {len(rights):,}"
+        raise ArgumentError(f"{counts}; take both from the same rows.")
     items = sorted({*lefts, *rights} - {None}, key=lambda item: (isinstance(item, str), item))
     places = {item: place for place, item in enumerate(items)}
     parents = list(range(len(items)))
@@ -84,9 +81,8 @@ def _items(name: str, column: Any) -> list[Any]:
     items = [int(cell) if type(cell) is float and cell.is_integer() else cell for cell in cells]
     for row, item in enumerate(items):
         if item is not None and type(item) not in (str, int):
-            raise ArgumentError(
-                f"an item is text or a whole number, but {name} has {shorten(item)} in row {row}."
-            )
+            found = f"{name} has {shorten(item)} in row {row}"
+            raise ArgumentError(f"an item is text or a whole number, but {found}.")
     return items
 
 

@@ -41,9 +41,8 @@ def rank(
     if not counts:
         return _Candidates(measure, candidates, values).best(query, k, scores)
     if len(counts) > 1:
-        raise ArgumentError(
-            f"query, {measure.argument}, values and k must have one item for each row of a batch."
-        )
+        names = f"query, {measure.argument}, values and k"
+        raise ArgumentError(f"{names} must have one item for each row of a batch.")
     shared = None if by_row["candidates"] or by_row["values"] else _Candidates(measure, candidates, values)
     results = []
     for row in range(counts.pop()):

@@ -79,7 +79,4 @@ _ALL = [
     BuiltIn("matching", "similar", batched="query"),
     BuiltIn("matching", "clusters", pairs_columns=True),
 ]
-BUILT_INS = {
-    module: {each.name: each for each in _ALL if each.module == module}
-    for module in dict.fromkeys(each.module for each in _ALL)
-}
+BUILT_INS = {one.module: {each.name: each for each in _ALL if each.module == one.module} for one in _ALL}

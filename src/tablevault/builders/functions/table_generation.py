@@ -18,6 +18,9 @@ from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.plain import Failure
 from tablevault.values.text import printable, shorten
 
+Options = dict[str, Any] | None
+Dtypes = dict[str, str] | None
+
 
 def create_paper_table_from_folder(
     folder_dir: str,
@@ -83,11 +86,7 @@ def create_data_table_from_list(vals: Any) -> list[Any]:
     return list(vals)
 
 
-def create_data_table_from_file(
-    path: str,
-    options: dict[str, Any] | None = None,
-    dtypes: dict[str, str] | None = None,
-) -> dict[str, Any]:
+def create_data_table_from_file(path: str, options: Options = None, dtypes: Dtypes = None) -> dict[str, Any]:
     """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. The rest is as for `ingest`."""
     from tablevault.formats.tables.files import read_table
 

@@ -24,9 +24,8 @@ def nearest(query: Any, vectors: Any, values: Any = None, k: Any = None, scores:
 
 
 def _prepare(vectors: list[Any]) -> Scorer:
-    matrix = np.zeros((0, 0), np.float32)
-    if vectors:
-        matrix = _numbers(vectors, 2, "vectors must hold vectors of one length")
+    rule = "vectors must hold vectors of one length"
+    matrix = _numbers(vectors, 2, rule) if vectors else np.zeros((0, 0), np.float32)
     lengths = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
     lengths = np.where(lengths > 0, lengths, 1)
 
@@ -35,10 +34,8 @@ def _prepare(vectors: list[Any]) -> Scorer:
         if not len(matrix):
             return np.zeros(0, np.float32)
         if len(query) != matrix.shape[1]:
-            raise ArgumentError(
-                f"query has {len(query)} numbers but the vectors have {matrix.shape[1]}; "
-                "embed both with one model."
-            )
+            counts = f"query has {len(query)} numbers but the vectors have {matrix.shape[1]}"
+            raise ArgumentError(f"{counts}; embed both with one model.")
         # einsum sums every row alike, so equal candidates tie exactly; BLAS does not promise that.
         products: NDArray[np.float32] = np.einsum("ij,j->i", matrix, query / (np.linalg.norm(query) or 1))
         return products / lengths

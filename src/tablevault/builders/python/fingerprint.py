@@ -23,13 +23,7 @@ _PURE_PACKAGES = frozenset({
     "itertools", "json", "math", "operator", "pathlib", "pydantic", "re", "string", "textwrap", "time",
     "types", "typing", "typing_extensions",
 })  # fmt: skip
-_PURE_PATHS = (
-    ("os", "getenv"),
-    ("os", "path"),
-    ("os", "environ", "get"),
-    ("logging", "getLogger"),
-    ("decimal", "Decimal"),
-)
+_PURE_PATHS = frozenset({"os.getenv", "os.path", "os.environ.get", "logging.getLogger", "decimal.Decimal"})
 # These hold settings of the whole process, which any other package may read.
 _PROCESS_PACKAGES = frozenset({"builtins", "decimal", "dotenv", "locale", "os", "sys", "warnings"})
 _OUTSIDE: Symbol = ("", "")
@@ -45,12 +39,9 @@ class Effect(Record, frozen=True):
     """It may change anything."""
 
     def matters_to(self, function: Reach) -> bool:
-        return (
-            self.unbounded
-            or not self.reach.mutable.isdisjoint(function.symbols)
-            or any(module in function.whole for module, _ in self.reach.mutable)
-            or any(path[0] in self.packages for path, _ in function.outside)
-        )
+        changed = self.reach.mutable
+        changes_code = any(symbol in function.symbols or symbol[0] in function.whole for symbol in changed)
+        return self.unbounded or changes_code or any(path[0] in self.packages for path, _ in function.outside)
 
 
 def _effect_of(program: Program, statement: Statement) -> Effect | None:
@@ -85,11 +76,8 @@ def _effect_of(program: Program, statement: Statement) -> Effect | None:
 
 
 def _is_pure(path: DottedPath, how: str) -> bool:
-    return (
-        path[0] in _PURE_PACKAGES
-        or any(path[: len(pure)] == pure for pure in _PURE_PATHS)
-        or (path, how) == (("os", "environ"), "read")
-    )
+    is_listed = any(".".join(path[: end + 1]) in _PURE_PATHS for end in range(len(path)))
+    return is_listed or path[0] in _PURE_PACKAGES or (path, how) == (("os", "environ"), "read")
 
 
 class CodePrint(Record, frozen=True):
@@ -210,11 +198,8 @@ class _Digest:
         names: dict[str, str] = {}
         for name in (use.path[0] for use in statement.uses):
             binders = module.binders.get(name, [])
-            if (
-                name in program.sources
-                and (binders or name in modules)
-                and not any(name in other.variables for other in (statement, *binders))
-            ):
+            is_variable = any(name in other.variables for other in (statement, *binders))
+            if name in program.sources and (binders or name in modules) and not is_variable:
                 names[name] = self._number(name)
         if statement.node is self._anonymous:
             names[self.function] = "<function>"
@@ -231,9 +216,8 @@ class _Digest:
                 if symbol in writes or not history or history[-1][0]:
                     history.append((symbol in writes, set()))
                 history[-1][1].add(self._hashes[statement])
-        return sorted(
-            [sorted(step) for _, step in history] for history in histories.values() if len(history) > 1
-        )
+        ordered = (history for history in histories.values() if len(history) > 1)
+        return sorted([sorted(step) for _, step in history] for history in ordered)
 
     def _footprint(self, statement: Statement) -> tuple[set[Symbol], set[Symbol]]:
         """The symbols that the statement reads and writes on import."""

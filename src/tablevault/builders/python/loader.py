@@ -34,11 +34,8 @@ class ModuleLoader:
         self._closed = False
         self._builtins = {**vars(builtins), "__import__": self._import}
         self._importlib = ModuleType("importlib")
-        vars(self._importlib).update(
-            import_module=self._import_module,
-            __import__=self._import,
-            __getattr__=lambda name: getattr(importlib, name),
-        )
+        replaced = {"import_module": self._import_module, "__import__": self._import}
+        vars(self._importlib).update(replaced, __getattr__=lambda name: getattr(importlib, name))
 
     def module(self, name: str) -> ModuleType:
         """Raises `BuilderError` when the module is missing, or its import fails, with that error as cause."""
@@ -126,9 +123,8 @@ class ModuleLoader:
             module = importlib.import_module(name, package)
             return self._importlib if module is importlib else module
         if top != name:
-            raise ModuleNotFoundError(
-                f"No module named {name!r}; {file_name(top)} is not a package", name=name
-            )
+            message = f"No module named {name!r}; {file_name(top)} is not a package"
+            raise ModuleNotFoundError(message, name=name)
         return self._load(name)
 
     def _import_failure(self, module: str, error: BaseException) -> BuilderError:

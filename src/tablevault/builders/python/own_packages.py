@@ -211,11 +211,8 @@ def has_old_constants(name: str, file: OwnFile) -> bool:
     # In an older file, a constant that differs was set by the user's script.
     if name not in sys.modules or file.path.suffix != ".py" or file.path.stat().st_mtime < _STARTED:
         return False
-    literals = {
-        target.id: node.value.value
-        for node in parse(name, file.text()).body
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and node.value.value
-        for target in node.targets
-        if isinstance(target, ast.Name)
-    }
+    literals: dict[str, object] = {}
+    for node in parse(name, file.text()).body:
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and node.value.value:
+            literals |= {each.id: node.value.value for each in node.targets if isinstance(each, ast.Name)}
     return any(vars(sys.modules[name]).get(key) != value for key, value in literals.items())

@@ -125,9 +125,8 @@ class ReachFinder:
         self.reach.symbols.add((module, name))
         binders = self._program.binders(module, name)
         called = not rest and use.how in ("call", "command")
-        if self._program.is_reassigned(name) or not all(
-            binder.stateless or (called and binder.plain_function) for binder in binders
-        ):
+        is_fixed = all(binder.stateless or (called and binder.plain_function) for binder in binders)
+        if self._program.is_reassigned(name) or not is_fixed:
             self.reach.mutable.add((module, name))
         for binder in binders:
             self._include(binder)

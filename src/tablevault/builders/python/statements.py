@@ -10,6 +10,7 @@ from tablevault.errors import BuilderError
 from tablevault.values.records import Mutable, Record
 
 DottedPath = tuple[str, ...]
+_LocalImports = dict[str, list[DottedPath]]
 
 _FRAME_ATTRIBUTES = frozenset({"__globals__", "f_globals", "f_locals", "f_back", "f_code", "__builtins__"})
 _MAIN_GUARDS = frozenset({"__name__ == '__main__'", "'__main__' == __name__"})
@@ -109,7 +110,7 @@ def _split(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 def _read(module: str, node: ast.stmt) -> Statement:
     statement = Statement(module, node)
     places = syntax.walk(node)
-    local_imports: dict[str, list[DottedPath]] = {}
+    local_imports: _LocalImports = {}
     for place in places:
         if place.binds:
             _note_binding(statement, place, local_imports)
@@ -131,17 +132,14 @@ def _read(module: str, node: ast.stmt) -> Statement:
         statement.stateless = isinstance(node.value, ast.JoinedStr) or _immutable(node.value)
     elif isinstance(node, syntax.Function):
         defaults = [*node.args.defaults, *node.args.kw_defaults]
-        statement.plain_function = not node.decorator_list and all(
-            isinstance(default, ast.Name) or _immutable(default) for default in defaults
-        )
+        is_fixed = all(isinstance(default, ast.Name) or _immutable(default) for default in defaults)
+        statement.plain_function = is_fixed and not node.decorator_list
     else:
         statement.stateless = statement.is_import
     return statement
 
 
-def _note_binding(
-    statement: Statement, place: syntax.NodePlace, local_imports: dict[str, list[DottedPath]]
-) -> None:
+def _note_binding(statement: Statement, place: syntax.NodePlace, local_imports: _LocalImports) -> None:
     name, node, eager = place.binds, place.node, not place.scope.deferred
     assert name is not None
     top_level = place.scope.kind == "module"
@@ -168,7 +166,7 @@ def _note_binding(
             statement.uses.append(NameUse(path, eager=eager, imported=True))
 
 
-def _uses(place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
+def _uses(place: syntax.NodePlace, local_imports: _LocalImports) -> Iterator[NameUse]:
     path, whole = place.chain()
     node, parent = whole.node, whole.parent_node
     if place.binds and not isinstance(parent, ast.AugAssign):
@@ -180,9 +178,7 @@ def _uses(place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]
         argument = syntax.literal_argument(parent)
     elif node in getattr(parent, "decorator_list", ()):
         how = "call"
-    elif syntax.is_assigned(node) or (
-        isinstance(parent, ast.Subscript) and parent.value is node and syntax.is_assigned(parent)
-    ):
+    elif syntax.is_assigned(parent if isinstance(parent, ast.Subscript) and parent.value is node else node):
         how = "store"
     if path == ("__name__",) and isinstance(parent, ast.Call) and "getLogger" in ast.unparse(parent.func):
         return
@@ -199,9 +195,7 @@ def _uses(place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]
             yield NameUse(start + path[1:], how, eager, place.in_annotation, True, argument)
 
 
-def _uses_in_text(
-    place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]
-) -> Iterator[NameUse]:
+def _uses_in_text(place: syntax.NodePlace, local_imports: _LocalImports) -> Iterator[NameUse]:
     """Names that libraries look up from text: forward references, and pandas' `@name`."""
     assert isinstance(place.node, ast.Constant)
     if not isinstance(text := place.node.value, str):

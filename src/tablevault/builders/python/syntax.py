@@ -10,6 +10,7 @@ import ast
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 from tablevault.errors import BuilderError
@@ -199,12 +200,10 @@ def quoted_type(place: NodePlace) -> ast.expr | None:
             return None
         elif not isinstance(ancestor, ast.expr):
             break
-    if not (place.in_annotation or (in_subscript and not place.scope.deferred)):
-        return None
-    try:
-        return ast.parse(node.value.strip(), mode="eval").body
-    except (SyntaxError, ValueError):
-        return None
+    if place.in_annotation or (in_subscript and not place.scope.deferred):
+        with suppress(SyntaxError, ValueError):
+            return ast.parse(node.value.strip(), mode="eval").body
+    return None
 
 
 def _declare(place: NodePlace) -> None:
@@ -230,10 +229,8 @@ def _declare(place: NodePlace) -> None:
 def _children(place: NodePlace) -> Iterator[NodePlace]:
     node, outer = place.node, place.scope
 
-    def at(
-        scope: NameScope, *nodes: ast.AST | None, annotation: bool = place.in_annotation
-    ) -> Iterator[NodePlace]:
-        return (NodePlace(child, place, scope, annotation) for child in nodes if child is not None)
+    def at(scope: NameScope, *nodes: ast.AST | None, annotation: bool = False) -> Iterator[NodePlace]:
+        return (NodePlace(child, place, scope, annotation or place.in_annotation) for child in nodes if child)
 
     if isinstance(node, Function | ast.Lambda):
         inner = NameScope("function", outer, outer.deferred or not isinstance(node, ast.Lambda))

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import Cascade, located
+from tablevault.builders.builder import located
 from tablevault.builders.context import CallError
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import CallPlace
-from tablevault.builders.spec import FEATURES, FEATURES_FIELD
+from tablevault.builders.spec import FEATURES, FEATURES_FIELD, Cascade
 from tablevault.engine.cascade.table import UNKNOWN, UNUSABLE, Floats, Table, row_ids
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments, Repeats, key_bytes

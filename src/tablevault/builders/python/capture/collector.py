@@ -15,7 +15,7 @@ from tablevault.builders.python.capture import installed, layout
 from tablevault.builders.python.capture.compare import cell_values
 from tablevault.builders.python.capture.definition import UNSET, DefinitionCopy, Variable
 from tablevault.builders.python.capture.script import named_unions
-from tablevault.builders.python.capture.sources import SourceFinder, namespace_of, signatures
+from tablevault.builders.python.capture.sources import SourceFinder, cannot_copy, namespace_of, signatures
 from tablevault.errors import BuilderError
 
 # Two names for one of these must stay names for one object.
@@ -26,7 +26,7 @@ _STANDARD_BUILTINS = ("builtins", "_sitebuiltins")
 
 @dataclass
 class Collector:
-    """Gathers every value that a function depends on into one `Namespace`, and gives each a name.
+    """Gathers every value that a function depends on into one module, and gives each a name.
 
     A name stays as the user wrote it unless two modules or closures use it for different things.
 
@@ -45,7 +45,7 @@ class Collector:
         self.originals: dict[str, object] = {}
         """The live functions, classes and mutable constants, by the name that defines their copy."""
         self.declared: set[str] = set()
-        """The variables that some function declares `global` or `nonlocal`."""
+        """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
         self.frozen: set[str] = set()
         """The definitions in which something computed on import was replaced by its value."""
         self.verified_code: set[Hashable] = set()
@@ -64,7 +64,7 @@ class Collector:
             name = self._variables[identity]
             if name in avoid:
                 self._merged.add(name)
-                return self._alias(self._claim(wanted, value, avoid), name)
+                return self._assign(self._claim(wanted, value, avoid), name)
             return name
         if wanted.startswith("__"):
             wanted = f"module_{wanted.strip('_')}" if wanted.endswith("__") else wanted.lstrip("_")
@@ -74,7 +74,7 @@ class Collector:
         if copy_name := self._name_of_copy(value) or self._define(value, wanted):
             if wanted in self._values and copy_name not in avoid:
                 return self._remember(identity, copy_name)
-            return self._remember(identity, self._alias(self._claim(wanted, value, avoid), copy_name))
+            return self._remember(identity, self._assign(self._claim(wanted, value, avoid), copy_name))
 
         name = self._remember(identity, self._claim(wanted, value, avoid))
         if value is UNSET:
@@ -83,11 +83,11 @@ class Collector:
             if type(value) in _WITH_IDENTITY:
                 self.originals[name] = value
             label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
-            text = self._writer(label, wanted if user else "").write(value)
-            self.items.append(layout.ModuleItem(name, f"{name} = {text}", "constant"))
+            self._assign(name, self._writer(label, wanted if user else "").write(value))
         return name
 
     def expression(self, value: object, label: str) -> str:
+        """Source code that evaluates to `value`. `label` names the value in errors."""
         return self._writer(label).part(value)
 
     def _writer(self, label: str, variable: str = "") -> layout.LiteralWriter:
@@ -95,8 +95,8 @@ class Collector:
         return layout.LiteralWriter(label, self._refer, self.function, variable, unions)
 
     def import_submodule(self, path: str) -> None:
-        top = path.partition(".")[0]
-        package = sys.modules[top]
+        """Makes the module import a dotted path, such as `xml.dom`."""
+        package = sys.modules[top := path.partition(".")[0]]
         if self._values.setdefault(top, package) is package:
             self.items.append(layout.ModuleItem(top, f"import {path}", "import"))
         else:
@@ -114,29 +114,19 @@ class Collector:
             module = Variable(sys.modules[export.module])
             bound = self.bind(module, export.module.rpartition(".")[2], avoid=set(arguments))
             target = ".".join([bound, export.name, *export.attributes])
-            self.items.append(
-                layout.ModuleItem(name, f"def {name}({listed}):\n    return {target}({listed})", "definition")
-            )
+            text = f"def {name}({listed}):\n    return {target}({listed})"
+            self.items.append(layout.ModuleItem(name, text, "definition"))
             return name
         name = self.bind(Variable(function), self.function)
         if not self.items:  # A builtin needs no statement, except as the module's own function.
             self.items.append(layout.ModuleItem(name, f"from builtins import {name}", "import"))
-        self._check_variables()
-        return name
-
-    def _check_variables(self) -> None:
-        """Refuses unset variables that no function assigns to, and merged ones that a function does."""
-        for name, written in self._unset.items():
-            if name not in self.declared:
-                raise BuilderError(
-                    f'call() cannot copy "{written}", which has no value here. Define it first.'
-                )
+        if unset := [written for each, written in self._unset.items() if each not in self.declared]:
+            raise BuilderError(f'call() cannot copy "{unset[0]}", which has no value here. Define it first.')
         # Aliasing a variable, or merging two, is safe only if nothing assigns to it.
         if clashes := sorted(self._merged.intersection(self.declared)):
-            raise BuilderError(
-                f'call() cannot copy "{clashes[0]}": a function assigns to it, and another variable that is '
-                "reached has the same name. Rename one."
-            )
+            reason = "a function assigns to it, and another variable that is reached has the same name."
+            raise cannot_copy(clashes[0], f"{reason} Rename one.")
+        return name
 
     def _remember(self, identity: Hashable, name: str) -> str:
         if identity is not None:
@@ -151,8 +141,8 @@ class Collector:
         self._values[name] = value
         return name
 
-    def _alias(self, name: str, target: str) -> str:
-        self.items.append(layout.ModuleItem(name, f"{name} = {target}", "constant"))
+    def _assign(self, name: str, text: str) -> str:
+        self.items.append(layout.ModuleItem(name, f"{name} = {text}", "constant"))
         return name
 
     def _name_of_copy(self, value: object) -> str | None:
@@ -175,9 +165,8 @@ class Collector:
         home = getattr(value, "__module__", "builtins")
         if isinstance(value, ModuleType):
             if not installed.is_installed(value.__name__):
-                raise BuilderError(
-                    f'call() cannot copy your module "{value.__name__}" as a value. Use its contents by name.'
-                )
+                message = f'call() cannot copy your module "{value.__name__}" as a value.'
+                raise BuilderError(f"{message} Use its contents by name.")
             package, _, last = ("os.path" if value is os.path else value.__name__).rpartition(".")
             text = f"from {package} import {last}" if package else f"import {last}"
         elif type(value) in (*layout.SCALARS, *layout.CONTAINERS):
@@ -188,7 +177,7 @@ class Collector:
             return False
         elif export.attributes:
             owner = getattr(sys.modules[export.module], export.name)
-            self._alias(name, ".".join([self.bind(Variable(owner), export.name), *export.attributes]))
+            self._assign(name, ".".join([self.bind(Variable(owner), export.name), *export.attributes]))
             return True
         else:
             text, last = f"from {export.module} import {export.name}", export.name
@@ -254,7 +243,5 @@ class Collector:
         for key, expected in given.items():
             if (actual := getattr(function, key)) != expected and actual != "<lambda>":
                 attributes[key] = actual
-        for key, value in attributes.items():
-            target = f"{name}.{key}"
-            lines.append(f"{target} = {self.expression(value, layout.quote(target))}")
-        return lines
+        targets = {f"{name}.{key}": value for key, value in attributes.items()}
+        return lines + [f"{to} = {self.expression(value, layout.quote(to))}" for to, value in targets.items()]

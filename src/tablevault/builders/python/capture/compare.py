@@ -32,9 +32,8 @@ class Comparison(Mutable):
     _inside_library: bool = False
 
     def same(self, live: object, copy: object) -> bool:
-        if live is copy or (id(live) in self.copies and self.copies[id(live)] is copy):
-            return True
-        if (id(live), id(copy)) in self._assumed:
+        is_its_copy = id(live) in self.copies and self.copies[id(live)] is copy
+        if live is copy or is_its_copy or (id(live), id(copy)) in self._assumed:
             return True
         self._assumed[id(live), id(copy)] = (live, copy)
         return self.same_inside(live, copy)
@@ -77,12 +76,9 @@ class Comparison(Mutable):
         for each in (attributes, copied):
             if "__dataclass_fields__" in each and str(each.get("__doc__")).startswith(f"{live.__name__}("):
                 del each["__doc__"]  # Generated, with the names of modules in it.
-        return (
-            live.__name__ == copy.__name__
-            and self.same(live.__bases__, copy.__bases__)
-            and self._same_annotations(live, copy)
-            and self.same(attributes, copied)
-        )
+        if live.__name__ != copy.__name__ or not self.same(live.__bases__, copy.__bases__):
+            return False
+        return self._same_annotations(live, copy) and self.same(attributes, copied)
 
     def _same_function(self, live: FunctionType, copy: FunctionType) -> bool:
         code, copied = live.__code__, copy.__code__
@@ -94,11 +90,8 @@ class Comparison(Mutable):
         shared = [name for name in cells if name in copied_cells]
         outer, self._inside_library = self._inside_library, not is_own_function(live)
         try:
-            return (
-                self.same(_state(live), _state(copy))
-                and self._same_annotations(live, copy)
-                and all(self.same(cells[name], copied_cells[name]) for name in shared)
-            )
+            is_alike = self.same(_state(live), _state(copy)) and self._same_annotations(live, copy)
+            return is_alike and all(self.same(cells[name], copied_cells[name]) for name in shared)
         finally:
             self._inside_library = outer
 

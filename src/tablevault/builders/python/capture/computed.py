@@ -43,31 +43,28 @@ _UNWRITABLE = object()
 
 
 class _TrialImport:
-    """Imports a copy once, and notes the values that the chosen expressions in its definitions take.
+    """Imports a copy once, and notes the values that expressions take as its definitions run.
 
-    If the import fails, the values so far are kept, and a later import raises.
+    `all_reads` adds reads inside functions. On failure the values so far are kept; a later import raises.
     """
 
-    def __init__(
-        self, items: Sequence[layout.ModuleItem], postponed: bool, is_chosen: Callable[[NodePlace], bool]
-    ):
+    def __init__(self, items: Sequence[layout.ModuleItem], postponed: bool, *, all_reads: bool) -> None:
         self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
         self.places = {item: walk(tree) for item, tree in self.trees.items()}
         self.values: dict[ast.AST, Any] = {}
         self.snapshots: dict[ast.AST, object] = {}
         """Each value before any later statement changed it, if it was computed once and can be written."""
         places = [place for places in self.places.values() for place in places]
-        chosen = [place.node for place in places if _can_watch(place) and is_chosen(place)]
-        calls_names = any(
-            getattr(each.node, field, 0) for each in places for field in ("decorator_list", "bases")
-        )
+        wanted = (each for each in places if not each.scope.deferred or (all_reads and _is_read(each.node)))
+        chosen = [place.node for place in wanted if _can_watch(place)]
+        nodes = (place.node for place in places)
+        calls_names = any(getattr(node, field, 0) for node in nodes for field in ("decorator_list", "bases"))
         if not any(calls_names or not isinstance(node, ast.Name) for node in chosen):
             return
         numbers = {node: number for number, node in enumerate(chosen)}
         watched = [layout.ModuleItem("__seen__", "from _relay import __seen__", "import")]
-        for item in items:
-            tree = self.trees.get(item)
-            watched.append(item.but(text=ast.unparse(_wrap(tree, numbers))) if tree else item)
+        texts = {item: ast.unparse(_wrap(tree, numbers)) for item, tree in self.trees.items()}
+        watched += [item.but(text=texts.get(item, item.text)) for item in items]
 
         def seen(number: int, value: object) -> object:
             node = chosen[number]
@@ -117,7 +114,7 @@ def freeze(
 
     `write` gives the text of a value, and may add the imports that it needs to `items`.
     """
-    trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred)
+    trial = _TrialImport(items, postponed, all_reads=False)
     texts: dict[layout.ModuleItem, str] = {}
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
@@ -134,7 +131,7 @@ def freeze(
 
 def reads_on_import(items: Sequence[layout.ModuleItem], postponed: bool) -> int:
     """How many reads from outside, other than of secrets, importing the copy still makes."""
-    trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred or _is_read(place.node))
+    trial = _TrialImport(items, postponed, all_reads=True)
     reads = (node for node in trial.values if _is_read(node) or trial.is_given_a_file(node))
     return sum(not trial.touches_secret(node) for node in reads)
 

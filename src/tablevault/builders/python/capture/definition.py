@@ -2,32 +2,25 @@
 
 import ast
 import builtins
-import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
-from typing import NamedTuple, Protocol, get_args
+from typing import TYPE_CHECKING, NamedTuple, get_args
 
+from tablevault.builders.python import syntax
 from tablevault.builders.python.capture import sources
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import quote, replace_nodes
-from tablevault.builders.python.syntax import (
-    PANDAS_VARIABLE,
-    Function,
-    NodePlace,
-    is_assigned,
-    last_name,
-    parameters,
-    quoted_type,
-    type_parameters,
-    walk,
-)
+from tablevault.builders.python.syntax import Function, NodePlace
 from tablevault.errors import BuilderError
+
+if TYPE_CHECKING:
+    from tablevault.builders.python.capture.collector import Collector
 
 UNSET = object()
 _position = attrgetter("lineno", "col_offset")
@@ -47,11 +40,9 @@ class Environment:
     def __init__(self, owner: FunctionType | type) -> None:
         functions = [owner] if isinstance(owner, FunctionType) else sources.methods_of(owner)
         self.globals = sources.namespace_of(owner)
-        self._cells: dict[str, CellType] = {
-            name: cell
-            for function in functions
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        }
+        self._cells: dict[str, CellType] = {}
+        for function in functions:
+            self._cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         # What a decorator line or a class body took from an enclosing function is in no closure.
         self._enclosing: dict[str, object] = {}
         qualified = owner.__code__.co_qualname if isinstance(owner, FunctionType) else owner.__qualname__
@@ -61,17 +52,15 @@ class Environment:
                 if is_around and frame.f_globals is self.globals:
                     self._enclosing = {**frame.f_locals, **self._enclosing}
             if isinstance(owner, type):
-                self._enclosing |= _classes_in(
-                    [owner, *owner.__bases__, *sources.annotations_of(owner).values()]
-                )
+                annotated = sources.annotations_of(owner).values()
+                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotated])
 
     def find(self, name: str, *, eager: bool = False, declared_global: bool = False) -> Variable:
         """`eager` is for a name that was evaluated when the definition ran."""
         if name in self._cells and not declared_global:
-            try:
+            with suppress(ValueError):
                 return Variable(self._cells[name].cell_contents, id(self._cells[name]))
-            except ValueError:
-                return Variable(UNSET, id(self._cells[name]))
+            return Variable(UNSET, id(self._cells[name]))
         if eager and name in self._enclosing:
             return Variable(self._enclosing[name], (id(self._enclosing[name]), name))
         return Variable(self.globals.get(name, vars(builtins).get(name, UNSET)), (id(self.globals), name))
@@ -86,39 +75,21 @@ def _classes_in(types: Iterable[object]) -> dict[str, object]:
     return found
 
 
-class Namespace(Protocol):
-    """What a definition needs from the module that it is copied into."""
-
-    postponed: bool
-    """Whether the module has `from __future__ import annotations`."""
-    declared: set[str]
-    """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
-
-    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
-        """Adds the variable to the module, and returns its top-level name."""
-
-    def expression(self, value: object, label: str) -> str:
-        """Source code that evaluates to `value`. `label` names the value in errors."""
-
-    def import_submodule(self, path: str) -> None:
-        """Makes the module import a dotted path, such as `xml.dom`."""
-
-
 class DefinitionCopy:
-    """The text of one function or class, rewritten to use the names that `namespace` assigns."""
+    """The text of one function or class, rewritten to use the names that `collector` assigns."""
 
-    def __init__(self, namespace: Namespace, owner: FunctionType | type, text: str, postponed: bool) -> None:
-        self._namespace = namespace
+    def __init__(
+        self, collector: "Collector", owner: FunctionType | type, text: str, postponed: bool
+    ) -> None:
+        self._collector = collector
         self._owner = owner
         self._is_postponed = postponed
         self._environment = Environment(owner)
         self._text = text
         self._root = ast.parse(self._text).body[0]
-        self._places = walk(self._root)
-        self._locals = frozenset(
-            place.binds for place in self._places if place.binds and place.scope.owner(place.binds)
-        )
-        self._type_parameters = {each.name for place in self._places for each in type_parameters(place.node)}
+        self._places = syntax.walk(self._root)
+        self._locals = {each.binds for each in self._places if each.binds and each.scope.owner(each.binds)}
+        self._generics = {each.name for place in self._places for each in syntax.type_parameters(place.node)}
         self._imported: dict[tuple[object, str], ModuleType] = {}
         self._edits: dict[ast.AST, str] = {}
 
@@ -146,41 +117,34 @@ class DefinitionCopy:
         return replace_nodes(self._text, self._root, self._edits)
 
     def _refuse(self, reason: str) -> BuilderError:
-        return BuilderError(f'call() cannot copy "{self._owner.__name__}": {reason}')
+        return sources.cannot_copy(self._owner.__name__, reason)
 
     def _check_standalone(self, function: FunctionType) -> None:
-        names = (last_name(place.node) for place in self._places)
+        names = (syntax.last_name(place.node) for place in self._places)
         in_class = re.search(r"(^|\.)\w+\.(?!<locals>)", function.__code__.co_qualname)
-        if in_class and (
-            "__class__" in function.__code__.co_freevars
-            or any(name.startswith("__") and not name.endswith("__") for name in names)
-        ):
-            raise self._refuse(
-                "it uses super() or private names of its class. Call it from a plain function."
-            )
+        has_private = any(name.startswith("__") and not name.endswith("__") for name in names)
+        if in_class and ("__class__" in function.__code__.co_freevars or has_private):
+            reason = "it uses super() or private names of its class. Call it from a plain function."
+            raise self._refuse(reason)
 
     def _defaults(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         """Edits that keep the values which the defaults got when the `def` ran."""
-        keywords = {
-            parameter.arg: default
-            for parameter, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
-            if default
-        }
+        pairs = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+        keywords = {parameter.arg: default for parameter, default in pairs if default}
         positional, live_keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
         if len(positional) != len(node.args.defaults) or set(keywords) != set(live_keywords):
             raise self._refuse(f"its defaults have changed. {sources.RUN_AGAIN}")
         names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
-        for name, default, value in [
-            *zip(names[len(names) - len(positional) :], node.args.defaults, positional, strict=True),
-            *((name, default, live_keywords[name]) for name, default in keywords.items()),
-        ]:
+        given = list(zip(names[len(names) - len(positional) :], node.args.defaults, positional, strict=True))
+        given += [(name, default, live_keywords[name]) for name, default in keywords.items()]
+        for name, default, value in given:
             # `os.environ["MODEL"]` may give another value wherever the copy is imported.
             looks_up = any(isinstance(part, ast.Subscript) for part in ast.walk(default))
             if looks_up or not self._still_gives(default, value):
-                yield default, self._namespace.expression(value, f'the default of "{name}"')
+                yield default, self._collector.expression(value, f'the default of "{name}"')
 
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
-        written = {parameter.arg: parameter.annotation for parameter in parameters(node.args)}
+        written = {parameter.arg: parameter.annotation for parameter in syntax.parameters(node.args)}
         live = sources.annotations_of(function)
         for name, annotation in {**written, "return": node.returns}.items():
             if annotation is None:
@@ -188,13 +152,13 @@ class DefinitionCopy:
             if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
                 yield annotation, quote(ast.unparse(annotation))
             elif name in live and not _calls(annotation) and not self._still_gives(annotation, live[name]):
-                yield annotation, self._namespace.expression(live[name], f'the type of "{name}"')
+                yield annotation, self._collector.expression(live[name], f'the type of "{name}"')
 
     def _still_gives(self, node: ast.expr, value: object) -> bool:
         if _calls(node):
             return False
         names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
-        if names & self._type_parameters:
+        if names & self._generics:
             return True
         values = {name: self._environment.find(name, eager=True).value for name in names}
         with suppress(Exception):
@@ -230,7 +194,7 @@ class DefinitionCopy:
                 self._imported[place.scope.owner(bound), bound] = value
             else:
                 variable = Variable(value, (id(vars(module)), alias.name))
-                statements.append(f"{bound} = {self._namespace.bind(variable, alias.name, self._locals)}")
+                statements.append(f"{bound} = {self._collector.bind(variable, alias.name, self._locals)}")
         if copied:
             self._edits[node] = "; ".join(statements) or "pass"
 
@@ -251,7 +215,7 @@ class DefinitionCopy:
         owner = scope.owner(name)
         if (owner, name) in self._imported:
             variable = Variable(self._imported[owner, name])
-        elif name in _IMPLICIT or name in self._type_parameters or not self._is_outside(name, at, place):
+        elif name in _IMPLICIT or name in self._generics or not self._is_outside(name, at, place):
             return {}
         else:
             is_global = name in scope.declared_global
@@ -260,10 +224,13 @@ class DefinitionCopy:
         avoid = self._locals - {name}
         while isinstance(module := variable.value, ModuleType) and not is_installed(module.__name__):
             parent = place.parent
-            if parent is None or not isinstance(parent.node, ast.Attribute) or is_assigned(parent.node):
-                raise self._refuse(
-                    f'it passes on or changes your module "{name}". Use its contents by name: {name}.f().'
-                )
+            if (
+                parent is None
+                or not isinstance(parent.node, ast.Attribute)
+                or syntax.is_assigned(parent.node)
+            ):
+                way_out = f"Use its contents by name: {name}.f()."
+                raise self._refuse(f'it passes on or changes your module "{name}". {way_out}')
             place, name, avoid = parent, parent.node.attr, self._locals
             variable = Variable(getattr(module, name, UNSET), (id(vars(module)), name))
 
@@ -272,7 +239,7 @@ class DefinitionCopy:
         if isinstance(variable.value, ModuleType):
             self._import_submodules(variable.value, place)
         self._check_static(variable.value, place)
-        bound = self._namespace.bind(variable, name, avoid, user=self._owner.__name__)
+        bound = self._collector.bind(variable, name, avoid, user=self._owner.__name__)
         return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
 
     def _is_outside(self, name: str, at: NodePlace, place: NodePlace) -> bool:
@@ -281,23 +248,20 @@ class DefinitionCopy:
             return owner is None
         # A class body reads the module's variable until it has given its own a value.
         statement = next(node for node in at.ancestors() if isinstance(node, ast.stmt))
-        return not any(
-            other.binds == name
-            and other.scope is owner
-            and _position(other.node) < _position(statement)
-            and not (isinstance(other.parent_node, ast.AnnAssign) and not other.parent_node.value)
-            for other in self._places
-        )
+        binders = (other for other in self._places if other.binds == name and other.scope is owner)
+        earlier = (other.parent_node for other in binders if _position(other.node) < _position(statement))
+        return all(isinstance(node, ast.AnnAssign) and not node.value for node in earlier)
 
     def _import_submodules(self, module: ModuleType, place: NodePlace) -> None:
         """`import xml` alone does not give `xml.dom`."""
         for node in place.ancestors():
-            inner = getattr(module, node.attr, None) if isinstance(node, ast.Attribute) else None
-            if not isinstance(inner, ModuleType) or inner.__name__ != f"{module.__name__}.{last_name(node)}":
+            name = node.attr if isinstance(node, ast.Attribute) else ""
+            inner = getattr(module, name, None) if name else None
+            if not isinstance(inner, ModuleType) or inner.__name__ != f"{module.__name__}.{name}":
                 break
             module = inner
         if "." in module.__name__:
-            self._namespace.import_submodule(module.__name__)
+            self._collector.import_submodule(module.__name__)
 
     def _check_static(self, value: object, place: NodePlace) -> None:
         """Refuses code that finds names at run time, since the copy would lack them."""
@@ -311,10 +275,8 @@ class DefinitionCopy:
         else:
             hidden = value is globals or ((value is eval or value is exec) and len(arguments) < 2)
         if hidden:
-            raise self._refuse(
-                f"{ast.unparse(place.node)}() hides what it uses. Name those things directly, or add the "
-                "whole module with create_code_module()."
-            )
+            way_out = "Name those things directly, or add the whole module with create_code_module()."
+            raise self._refuse(f"{ast.unparse(place.node)}() hides what it uses. {way_out}")
 
     def _declaration(self, place: NodePlace, node: ast.Global | ast.Nonlocal) -> None:
         """A variable of an enclosing function becomes one of the module."""
@@ -323,12 +285,11 @@ class DefinitionCopy:
         outer = []
         for name in (name for name in node.names if name not in inner):
             variable = self._environment.find(name, declared_global=is_global)
-            bound = self._namespace.bind(variable, name, self._locals - {name})
-            self._namespace.declared.add(bound)
+            bound = self._collector.bind(variable, name, self._locals - {name})
+            self._collector.declared.add(bound)
             outer.append(bound)
-            if bound != name and any(
-                p.binds == name and not isinstance(p.node, ast.Name) for p in self._places
-            ):
+            binders = (other.node for other in self._places if other.binds == name)
+            if bound != name and not all(isinstance(binder, ast.Name) for binder in binders):
                 raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
         if outer and (not is_global or outer != node.names):
             statement = f"global {', '.join(outer)}"
@@ -337,28 +298,28 @@ class DefinitionCopy:
     def _needs_quotes(self, place: NodePlace) -> bool:
         """An annotation that Python kept as text, going into a module that would evaluate it."""
         outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
-        return outermost and self._is_postponed and not self._namespace.postponed
+        return outermost and self._is_postponed and not self._collector.postponed
 
     def _forward_reference(self, text: str, at: NodePlace) -> str:
         root = ast.parse(text).body[0]
         edits: dict[ast.AST, str] = {}
-        for place in walk(root):
+        for place in syntax.walk(root):
             place.in_annotation = True
             if isinstance(place.node, ast.Name):
                 edits |= self._variable(place, at)
-            elif inner := quoted_type(place):
+            elif inner := syntax.quoted_type(place):
                 edits[place.node] = repr(self._forward_reference(ast.unparse(inner), at))
         return replace_nodes(text, root, edits)
 
     def _names_in_text(self, place: NodePlace, text: str) -> None:
-        if quoted := quoted_type(place):
+        if quoted := syntax.quoted_type(place):
             optional = place.but(in_annotation=True)
             if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
                 self._edits[place.node] = quote(respelled)
             return
         methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
         if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
-            for name in PANDAS_VARIABLE.findall(text):
+            for name in syntax.PANDAS_VARIABLE.findall(text):
                 optional = place.but(node=ast.Name(name, ast.Load()), in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
@@ -366,6 +327,5 @@ class DefinitionCopy:
 
 def _calls(node: ast.expr) -> bool:
     """Evaluating it again could have an effect, or give another object."""
-    return any(
-        isinstance(part, ast.Call | ast.Lambda | ast.NamedExpr | ast.comprehension) for part in ast.walk(node)
-    )
+    kinds = ast.Call | ast.Lambda | ast.NamedExpr | ast.comprehension
+    return any(isinstance(part, kinds) for part in ast.walk(node))

@@ -23,7 +23,7 @@ from tablevault.builders.python.capture.collector import Collector
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.computed import freeze, reads_on_import
 from tablevault.builders.python.capture.definition import Variable
-from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder
+from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder, cannot_copy
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.builders.python.statements import DottedPath, read_module
 from tablevault.builders.python.syntax import Function
@@ -67,9 +67,8 @@ def current_copies(modules: Mapping[str, str], builders: Collection[str], direct
     """The new text of each module that the builders' texts name, if it was copied from an edited package."""
     copies = {}
     for name, text in modules.items():
-        if not any(name in builder for builder in builders) or not (
-            edited := own_packages.edited_origin(text, directory)
-        ):
+        is_named = any(name in builder for builder in builders)
+        if not (is_named and (edited := own_packages.edited_origin(text, directory))):
             continue
         origin, packages = edited
         if origin.source is None:
@@ -89,10 +88,9 @@ def _best_copy(function: Callable[..., object], name: str) -> _Copy:
     try:
         copy = _copy(function, name, keep_decorators=True)
     except BuilderError as error:
-        try:
+        with suppress(BuilderError):
             return _copy(function, name, keep_decorators=False)
-        except BuilderError:
-            raise error from error.__cause__
+        raise error from error.__cause__
     if copy.reads:
         with suppress(BuilderError):
             return min(copy, _copy(function, name, keep_decorators=False), key=lambda each: each.reads)
@@ -114,10 +112,8 @@ def _copy(function: Callable[..., object], wanted: str, keep_decorators: bool) -
             break
         # A notebook may hold several class statements of one name.
         if not sources.try_next_statement(collector.originals[differing]):
-            raise BuilderError(
-                f'call() cannot copy "{differing}": its source no longer gives the object that is in use. '
-                f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
-            )
+            hint = f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
+            raise cannot_copy(differing, f"its source no longer gives the object that is in use. {hint}")
     # What definitions compute on import is replaced by its value, if the copy stays like the original.
     items, frozen = freeze(collector.items, postponed, collector.expression)
     with suppress(BuilderError):
@@ -144,10 +140,9 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
         try:
             copies = vars(loader.module("_captured"))
         except BuilderError as error:
-            raise BuilderError(
-                f'call() cannot copy "{name}": the copy fails on import with {error.__cause__!r}. '
-                "Put the code in a module, and add that with create_code_module()."
-            ) from error.__cause__
+            cause = error.__cause__
+            way_out = "Put the code in a module, and add that with create_code_module()."
+            raise cannot_copy(name, f"the copy fails on import with {cause!r}. {way_out}") from cause
         pairs = {id(live): copies[copy_name] for copy_name, live in collector.originals.items()}
         for copy_name, live in collector.originals.items():
             if not Comparison(pairs, collector.verified_code).same_inside(live, copies[copy_name]):
@@ -172,7 +167,7 @@ class _Linker(Collector):
             # The script may have it by `from package import name`.
             starred = [(*path[:-1], name) for path in module.names.imported if path[-1] == "*"]
             if link := self._first_link(value, [module.names.paths.get(name, (name,)), *starred]):
-                return self._remember(identity, self._alias(self._claim(wanted, value, avoid), link))
+                return self._remember(identity, self._assign(self._claim(wanted, value, avoid), link))
         return super().bind(variable, wanted, avoid, user)
 
     def _define(self, value: object, wanted: str) -> str | None:
@@ -211,7 +206,7 @@ def origin_of(
     made |= _computed_from(modules, {item.name for item in linker.items})
     if (packages := own_packages.find_own_packages(linker.imports | made)) is None:
         return None
-    is_changed = _is_changed_by(modules, packages, copied.items)
+    is_changed = _is_changed_by(modules, packages, copied)
     # The objects that were copied may be from before an edit. Then no digest describes them.
     is_old = not is_changed and any(own_packages.has_old_constants(*each) for each in packages.files.items())
     imported = {id(getattr(sys.modules.get(each.name), "__dict__", None)) for each in followed.values()}
@@ -249,9 +244,7 @@ def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
 
 
 def _is_changed_by(
-    modules: Sequence[script.UserModule],
-    packages: own_packages.OwnPackages,
-    copied: Sequence[layout.ModuleItem],
+    modules: Sequence[script.UserModule], packages: own_packages.OwnPackages, copied: Collector
 ) -> bool:
     """Whether the script sets something in the packages, or calls them and they can set a copied constant."""
     tops, is_called = packages.names, False
@@ -262,7 +255,7 @@ def _is_changed_by(
         called += [each for node in module.nodes for each in getattr(node, "decorator_list", ())]
         is_called |= any(top in tops for node in called for top in module.names.path_of(node)[:1])
         is_called |= module.name in packages.files
-    constants = {item.name for item in copied if item.kind == "constant"}
+    constants = {item.name for item in copied.items if item.kind == "constant"}
     if not (is_called and constants):
         return False
     texts = {name: file.text() for name, file in packages.files.items() if file.path.suffix == ".py"}

@@ -14,13 +14,7 @@ from typing import TypeGuard
 from tablevault.values.records import Record
 
 # The portable names of platform-specific modules.
-_PUBLIC_NAMES = {
-    "posixpath": "os.path",
-    "ntpath": "os.path",
-    "genericpath": "os.path",
-    "posix": "os",
-    "nt": "os",
-}
+_PUBLIC_NAMES = dict.fromkeys(("posixpath", "ntpath", "genericpath"), "os.path") | {"posix": "os", "nt": "os"}
 
 
 class Export(Record, frozen=True):
@@ -51,9 +45,8 @@ def is_own_function(value: object) -> TypeGuard[FunctionType]:
     if not isinstance(value, FunctionType):
         return False
     module = str(value.__globals__.get("__name__", "__main__"))
-    return not (
-        getattr(sys.modules.get(module), "__dict__", None) is value.__globals__ and is_installed(module)
-    )
+    namespace = getattr(sys.modules.get(module), "__dict__", None)
+    return not (namespace is value.__globals__ and is_installed(module))
 
 
 def is_own_class(value: object) -> bool:

@@ -182,9 +182,8 @@ def _dedent(lines: list[str], margin: str) -> str:
             inside.update(range(opened.pop(), token.end[0]))
         elif kind == "STRING":
             inside.update(range(token.start[0], token.end[0]))
-    return "\n".join(
-        line if index in inside else line.removeprefix(margin) for index, line in enumerate(lines)
-    )
+    kept = (line if index in inside else line.removeprefix(margin) for index, line in enumerate(lines))
+    return "\n".join(kept)
 
 
 class LiteralWriter(Mutable):

@@ -18,11 +18,10 @@ from typing import Any, NamedTuple
 
 from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import is_secret_name
-from tablevault.builders.python.capture.sources import candidate_texts, running_frames
+from tablevault.builders.python.capture.sources import candidate_texts, cannot_copy, running_frames
 from tablevault.builders.python.program import Program, ReachFinder
 from tablevault.builders.python.statements import DottedPath, NameUse
 from tablevault.builders.python.syntax import Function, imported_names, is_assigned, last_name
-from tablevault.errors import BuilderError
 
 Globals = dict[str, Any]
 _SETTER = re.compile(r"(set|(un)?register|install|configure)\w*|add_\w+|(manual_)?seed")
@@ -150,7 +149,7 @@ def named_unions(namespaces: Iterable[Globals]) -> Iterator[object]:
 def check_copy(source: str, function: str, modules: Iterable[UserModule]) -> None:
     """Raises `BuilderError` if the copy would not do what the function does in the script."""
     if reason := next(_obstacles(source, function, modules), None):
-        raise BuilderError(f'call() cannot copy "{function}": {reason}')
+        raise cannot_copy(function, reason)
 
 
 def _obstacles(source: str, function: str, modules: Iterable[UserModule]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import ast
 import dis
 import inspect
 import io
+import itertools
 import linecache
 import os
 import re
@@ -34,11 +35,8 @@ class DefinitionSource(Record, frozen=True):
     text: str
     """The whole file or cell."""
     code: CodeType
-
-    @property
-    def postponed(self) -> bool:
-        """Compiled under `from __future__ import annotations`."""
-        return bool(self.code.co_flags & _POSTPONED)
+    postponed: bool
+    """Compiled under `from __future__ import annotations`."""
 
 
 class SourceFinder:
@@ -171,11 +169,8 @@ def _compile(text: str, flags: int) -> Iterator[DefinitionSource]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return
-    nodes = {
-        (node.lineno, node.col_offset, isinstance(node, ast.Lambda)): node
-        for node in ast.walk(tree)
-        if isinstance(node, Definition)
-    }
+    definitions = (node for node in ast.walk(tree) if isinstance(node, Definition))
+    nodes = {(node.lineno, node.col_offset, isinstance(node, ast.Lambda)): node for node in definitions}
     # Notebooks compile one statement at a time, which can give other bytecode than a whole file.
     for body in (tree.body, *([statement] for statement in tree.body)):
         with suppress(SyntaxError):
@@ -183,7 +178,7 @@ def _compile(text: str, flags: int) -> Iterator[DefinitionSource]:
             module = compile(ast.Module(body, []), "<capture>", "exec", options, dont_inherit=True)
             for code, line, column in _nested(module):
                 if node := nodes.get((line, column, code.co_name == "<lambda>")):
-                    yield DefinitionSource(node, text, code)
+                    yield DefinitionSource(node, text, code, bool(code.co_flags & _POSTPONED))
 
 
 def _nested(code: CodeType) -> Iterator[tuple[CodeType, int, int]]:
@@ -195,16 +190,16 @@ def _nested(code: CodeType) -> Iterator[tuple[CodeType, int, int]]:
                 yield from _nested(instruction.argval)
 
 
+def cannot_copy(name: str, reason: str) -> BuilderError:
+    return BuilderError(f'call() cannot copy "{name}": {reason}')
+
+
 def _missing(name: str, file: str) -> BuilderError:
     if file.startswith("<"):
-        return BuilderError(
-            f'call() cannot copy "{name}": Python kept no source for it ({file}). Define it in a file or a '
-            "notebook, or give its text to create_code_module()."
-        )
-    return BuilderError(
-        f'call() cannot copy "{name}": {file} does not hold the `def` or `class` statement that is '
-        f"running. If the file was edited: {RUN_AGAIN}"
-    )
+        way_out = "Define it in a file or a notebook, or give its text to create_code_module()."
+        return cannot_copy(name, f"Python kept no source for it ({file}). {way_out}")
+    reason = f"{file} does not hold the `def` or `class` statement that is running."
+    return cannot_copy(name, f"{reason} If the file was edited: {RUN_AGAIN}")
 
 
 def candidate_texts(file: str | None, namespace: dict[str, object]) -> Iterator[str]:
@@ -215,9 +210,7 @@ def candidate_texts(file: str | None, namespace: dict[str, object]) -> Iterator[
         yield "".join(linecache.getlines(file, namespace))
     if file and os.path.isfile(file) and namespace.get("__name__") != "__main__":
         return
-    yield from _cells()
-    yield from _command()
-    yield from _history()
+    yield from itertools.chain(_cells(), _command(), _history())
 
 
 def _cells() -> Iterator[str]:
