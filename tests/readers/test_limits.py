@@ -106,7 +106,7 @@ def test_files_are_read_side_by_side_in_processes_that_then_end(tmp_path):
 
 def test_a_folder_is_read_by_a_thread_for_each_core(tv, saved, tmp_path, monkeypatch):
     together = threading.Barrier(3, timeout=60)
-    monkeypatch.setattr("tablevault.builders.function_types.usable_cores", lambda: 3)
+    monkeypatch.setattr("tablevault.builders.code.usable_cores", lambda: 3)
     monkeypatch.setattr(
         "tablevault.formats.documents.files.run_isolated", lambda *_: ([str(together.wait())], set())
     )

@@ -10,7 +10,7 @@ import tablevault
 from tablevault import TableVault, call, plugins
 from tablevault.builders.functions.documents import split_text
 from tablevault.builders.functions.registry import BUILT_INS
-from tablevault.builders.python.capture.installed import find_export
+from tablevault.builders.python.capture.sources import find_export
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.plugins import CallError, record_detail, wait
 from tablevault.reads.api import Reads

@@ -11,14 +11,13 @@ from pydantic import ValidationError
 from tablevault.builders.code import BuilderCode, find_built_in
 from tablevault.builders.earlier_releases import DEFAULT_READERS
 from tablevault.builders.expanding import Earlier
-from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import NoMatchError, Resolver, Use
 from tablevault.builders.references.syntax import escape_all, parse_text, parse_value
 from tablevault.builders.registry import builder_type
-from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder, located_query
 from tablevault.builders.spec import ALL_COLUMNS, FEATURES, BuilderSpec, Cache, Cascade, ReturnType, split_off
+from tablevault.builders.types import CheckedQuery, ColumnBuilder, IndexBuilder, SQLBuilder, located_query
 from tablevault.errors import BuilderError, FieldError, TableReferenceError, nearest, suggest, warn
 from tablevault.formats.yaml_file import BuilderFile, Place
 from tablevault.values import hashing

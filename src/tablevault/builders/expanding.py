@@ -62,9 +62,7 @@ def unexpanded(columns: Mapping[str, Column | Copied]) -> Expanded:
     return Expanded(dict(columns), positions(count), {name: name for name in columns})
 
 
-def exploded(
-    given: Expanded, names: Sequence[str], position: str, spread: bool, earlier: Earlier = dict
-) -> Expanded:
+def exploded(given: Expanded, names: list[str], position: str, spread: bool, earlier: Earlier) -> Expanded:
     """The other columns, then `position`, then the items; with `spread`, a record's fields in its place.
 
     With no record to tell the fields by, they are the `earlier` ones, so that what reads them still runs.

@@ -36,8 +36,7 @@ FILE, VARIABLE = "open", "environ"
 """The `method` of such a read."""
 
 _CREDENTIAL = re.compile(
-    r"(?<![a-z])(\w*KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|DSN)(?![a-z])|://[^/\s]*:[^/\s]*@",
-    re.I,
+    r"(?i)(?<![a-z])(\w*KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|DSN)(?![a-z])|://[^/\s]*:[^/\s]*@"
 )
 _CREDENTIAL_FILE = re.compile(
     r"(.*[_.-])?(api_?key|token|secrets?|credentials?)(\.\w+)?|.*\.(pem|key)|\.netrc", re.I
@@ -52,6 +51,10 @@ _LOADERS = ("importlib", "linecache", "zipimport")
 """The modules that open source files, which count as code."""
 _SETTLED = 2 * 10**9
 """Nanoseconds after which another edit is sure to change a file's time."""
+_IMPORTING: ContextVar[CallContext | None] = ContextVar("tablevault_importing", default=None)
+_DATABASES: set[str] = set()
+_SET_BY_CODE: dict[str, str] = {}
+"""The variables that users' code has set, as from a file of settings. That file is what counts."""
 
 Site = tuple[tuple[CodeType, int], ...]
 """The lines of users' code that led to a read."""
@@ -136,10 +139,9 @@ class OutsideReads:
                 path = os.path.abspath(os.path.join(self._project, name_of(read)))
                 if path in _DATABASES and reread(read, self._project) != read:
                     self._written.add(read.arguments)
-        if kept := [each for each in dict.fromkeys(reads) if each.arguments not in self._written]:
+        kept = [each for each in dict.fromkeys(reads) if each.arguments not in self._written]
+        if kept or context.pending:
             context.report.reads = kept
-        elif context.pending:
-            context.pending.reads = []
 
 
 def reread(read: RecordedRead, project: str) -> RecordedRead | None:
@@ -213,12 +215,6 @@ def _is_credential(name: str, value: str) -> bool:
     if re.fullmatch(r"[A-Za-z_]{1,19}", value) and not re.search("API|ACCESS|PRIVATE", name, re.I):
         name = name.upper().removesuffix("_KEY")  # as in SORT_KEY=name
     return bool(_CREDENTIAL.search(name.replace("_", " ")) or ("://" in value and _CREDENTIAL.search(value)))
-
-
-_IMPORTING: ContextVar[CallContext | None] = ContextVar("tablevault_importing", default=None)
-_DATABASES: set[str] = set()
-_SET_BY_CODE: dict[str, str] = {}
-"""The variables that users' code has set, as from a file of settings. That file is what counts."""
 
 
 def _site(frame: FrameType | None) -> Site:

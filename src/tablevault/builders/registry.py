@@ -7,13 +7,11 @@ from tablevault.builders.spec import BuilderSpec
 from tablevault.errors import FieldError, suggest
 
 GROUP = "tablevault.builders"
+_WITHOUT_MODEL = ("IndexBuilder", "ColumnBuilder", "SQLBuilder", "CopyBuilder")
 
 # Named as a plug-in names them, but here too: they must work from a source tree with no metadata.
 _BUILT_IN = {
-    "IndexBuilder": "tablevault.builders.function_types:IndexBuilder",
-    "ColumnBuilder": "tablevault.builders.function_types:ColumnBuilder",
-    "SQLBuilder": "tablevault.builders.selecting_types:SQLBuilder",
-    "CopyBuilder": "tablevault.builders.selecting_types:CopyBuilder",
+    **{name: f"tablevault.builders.types:{name}" for name in _WITHOUT_MODEL},
     "LLMBuilder": "tablevault.models.chat:LLMBuilder",
     "EmbeddingBuilder": "tablevault.models.embedding:EmbeddingBuilder",
 }
@@ -25,10 +23,8 @@ def type_names() -> list[str]:
 
 
 def builder_type(name: object) -> type[BuilderSpec]:
-    if isinstance(name, str) and name in _BUILT_IN:
-        found = [EntryPoint(name, _BUILT_IN[name], GROUP)]
-    else:
-        found = list(entry_points(group=GROUP, name=str(name)))
+    path = _BUILT_IN.get(str(name))
+    found = [EntryPoint(str(name), path, GROUP)] if path else list(entry_points(group=GROUP, name=str(name)))
     if not found:
         raise FieldError(f'there is no builder type "{name}".{suggest(name, type_names())}', "builder_type")
     described = f'the builder type "{name}" ({found[0].value})'
@@ -52,15 +48,9 @@ def builder_schema() -> dict[str, Any]:
         schema["properties"] = {**fields, "n_threads": fields["nthreads"], "builder_type": {"const": name}}
         is_this_type = {"properties": {"builder_type": {"const": name}}, "required": ["builder_type"]}
         cases.append({"if": is_this_type, "then": schema})
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "TableVault builder",
-        "type": "object",
-        "properties": {"builder_type": {"enum": names}},
-        "required": ["builder_type"],
-        "allOf": cases,
-        "$defs": definitions,
-    }
+    heading = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "TableVault builder"}
+    typed = {"type": "object", "properties": {"builder_type": {"enum": names}}, "required": ["builder_type"]}
+    return {**heading, **typed, "allOf": cases, "$defs": definitions}
 
 
 def _as_written(part: dict[str, Any]) -> dict[str, Any]:

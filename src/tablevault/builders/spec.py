@@ -4,7 +4,7 @@ import ast
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -136,9 +136,7 @@ class Setup:
 
     @cached_property
     def loader(self) -> ModuleLoader:
-        loader = ModuleLoader(self.modules)
-        self.cleanup.callback(loader.close)
-        return loader
+        return self.cleanup.enter_context(closing(ModuleLoader(self.modules)))
 
     def watched(self, vault: str | None) -> AbstractContextManager[None]:
         """Load users' code in this block. From then on, what it reads by itself is recorded."""

@@ -30,6 +30,8 @@ P = ParamSpec("P")
 
 Origin = tuple[str, int]
 """A segment, and a call's number in it."""
+_AsyncWork = Callable[[], Awaitable[Any]]
+NOT_ON_RAY = 'ask and step cannot be recorded on Ray; use executor="processes", or none'
 _POLL = 0.005
 _LOCK = threading.Lock()
 
@@ -94,10 +96,7 @@ class PendingStep:
             return self._finish(attempt(lambda **_: work(), dict(context.arguments), None, context))
 
     async def run_async(
-        self,
-        work: Callable[[], Awaitable[Any]],
-        detail: Mapping[str, Any] = {},
-        estimate: Estimate | None = None,
+        self, work: _AsyncWork, detail: Mapping[str, Any] = {}, estimate: Estimate | None = None
     ) -> Any:
         """As `run`, for work that is awaited."""
         if self.found:
@@ -142,9 +141,6 @@ class PendingStep:
             return tagged.decode(result)
         self._report.taken.discard(self._place)  # so that another try is the same step
         raise raised or CallError(f"a step failed: {result.message}", "fail_row")
-
-
-NOT_ON_RAY = 'ask and step cannot be recorded on Ray; use executor="processes", or none'
 
 
 class _Unrecorded:

@@ -9,10 +9,10 @@ from typing import Any
 
 from tablevault.builders.builder import located, type_of
 from tablevault.builders.code import find_built_in, signature_of
-from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import outside_references, quote
 from tablevault.builders.spec import FEATURES, as_list
+from tablevault.builders.types import ColumnBuilder
 from tablevault.errors import FieldError, NotFoundError, nearest, suggest
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.store.names import split_selector
@@ -27,6 +27,7 @@ _OF_OTHER_TOOLS = re.compile(
     r"""|(?<![\\{])\{(\w+)(?:\[[-\d:]+\]|\.\w+\([^{}]*\))\}"""  # an f-string that lost its f
     r"""|(?<!<)<\w+\.(\w+)(?:\[[^\]<>]*\])?>(?!>)|(?<!<)<\w+\.(\w+)\[[^\]<>]*\]>>"""  # too few brackets
 )
+_parsed = lru_cache(maxsize=64)(ast.parse)
 _SHORTEST_MISSPELT = 3
 """A shorter name, as in the formula x_{i}, is near too many others."""
 
@@ -143,15 +144,10 @@ def _needed_by(module: str, function: str, is_custom: bool | None, modules: Mapp
     if built_in := find_built_in(modules, module, function, is_custom):
         return required_parameters(built_in.load(""))
     with suppress(SyntaxError, ValueError, RecursionError):  # checking the builder says what is wrong
-        for node in reversed(_parsed(modules.get(module, "")).body):
+        for node in reversed(_parsed(modules.get(module, "").removeprefix("\ufeff")).body):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function:
                 leading = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
                 keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
                 by_name = [each.arg for each, default in keywords if not default]
                 return leading[: len(leading) - len(node.args.defaults)] + by_name
     return []
-
-
-@lru_cache(maxsize=64)
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source.removeprefix("\ufeff"))

@@ -5,7 +5,7 @@ import msgspec
 from tablevault.builders.earlier_releases import misread_by_query
 from tablevault.builders.outside import outside_reads
 from tablevault.builders.references import syntax
-from tablevault.builders.selecting_types import CopyBuilder
+from tablevault.builders.types import CopyBuilder
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun

@@ -11,8 +11,8 @@ import numpy as np
 
 from tablevault.builders.context import CallError
 from tablevault.builders.references.resolved import CallPlace
-from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.builders.spec import Estimate
+from tablevault.builders.types import CopyBuilder
 from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments

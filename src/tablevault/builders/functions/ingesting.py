@@ -20,8 +20,7 @@ from tablevault.values.text import printable
 
 def table_file(path: str, options: Options = None, dtypes: Dtypes = None) -> Incoming:
     """The rows of one table file. A cell that does not fit its type is failed."""
-    incoming = _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes)
-    return incoming.but(keeps_failed=True)
+    return _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes).but(keeps_failed=True)
 
 
 def table_files(

@@ -13,6 +13,13 @@ from tablevault.builders.functions.ranking import Measure, Scorer, cells_of, ran
 from tablevault.errors import ArgumentError
 from tablevault.values.text import shorten
 
+_DROPPED = re.compile(r"[\W_]")
+"""Punctuation, symbols, and the accents that NFKD has split from their letters."""
+_BITS = 21
+"""Of one character, so that a trigram fits in one number."""
+_TEXTS_AT_ONCE = 2048
+_SPACE = ord(" ")
+
 
 def similar(query: Any, texts: Any, values: Any = None, k: Any = None, scores: bool = False) -> Any:
     """The `values` of the `k` `texts` most like `query` by their character trigrams, best first.
@@ -84,14 +91,6 @@ def _items(name: str, column: Any) -> list[Any]:
             found = f"{name} has {shorten(item)} in row {row}"
             raise ArgumentError(f"an item is text or a whole number, but {found}.")
     return items
-
-
-_DROPPED = re.compile(r"[\W_]")
-"""Punctuation, symbols, and the accents that NFKD has split from their letters."""
-_BITS = 21
-"""Of one character, so that a trigram fits in one number."""
-_TEXTS_AT_ONCE = 2048
-_SPACE = ord(" ")
 
 
 class TrigramIndex:

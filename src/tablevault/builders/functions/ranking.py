@@ -31,12 +31,8 @@ def rank(
     if type(scores) is not bool:
         raise ArgumentError(f"scores must be true or false, not {scores!r}.")
     given = {"query": query, "candidates": candidates, "values": values, "k": k}
-    by_row = {
-        "query": many_queries,
-        "candidates": is_list_of(candidates, (pd.Series,)),
-        "values": is_list_of(values, (pd.Series, pd.DataFrame)),
-        "k": is_list_of(k, (int,)),
-    }
+    kinds = {"candidates": (pd.Series,), "values": (pd.Series, pd.DataFrame), "k": (int,)}
+    by_row = {"query": many_queries} | {name: is_list_of(given[name], kinds[name]) for name in kinds}
     counts = {len(given[name]) for name in given if by_row[name]}
     if not counts:
         return _Candidates(measure, candidates, values).best(query, k, scores)
@@ -80,15 +76,14 @@ class _Candidates:
     def best(self, query: Any, k: Any, with_scores: bool) -> Any:
         if k is not None and (type(k) is not int or k < 1):
             raise ArgumentError(f"k must be a whole number from 1, not {k!r}.")
-        found: Any = None
-        score: Any = None
-        if query is not None:
-            cosines = self._scorer(query)
-            best = _highest(cosines, k or 1)
-            found = self._values_at([self._positions[at] for at in best.tolist()])
-            score = np.clip(cosines[best], -1, 1).tolist()
-            if k is None:
-                found, score = (found[0], score[0]) if found else (None, None)
+        if query is None:
+            return {"nearest": None, "score": None} if with_scores else None
+        cosines = self._scorer(query)
+        best = _highest(cosines, k or 1)
+        found: Any = self._values_at([self._positions[at] for at in best.tolist()])
+        score: Any = np.clip(cosines[best], -1, 1).tolist()
+        if k is None:
+            found, score = (found[0], score[0]) if found else (None, None)
         return {"nearest": found, "score": score} if with_scores else found
 
     def _values_at(self, rows: list[int]) -> list[Any]:

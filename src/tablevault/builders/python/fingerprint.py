@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tablevault.builders.python.program import Program, Reach, ReachFinder, Symbol
-from tablevault.builders.python.statements import DottedPath, NameUse, Statement
+from tablevault.builders.python.statements import NameUse, Statement
 from tablevault.builders.python.syntax import Function, file_name, hash_syntax, imported_names
 from tablevault.errors import BuilderError, suggest
 from tablevault.values.records import Record
@@ -68,16 +68,12 @@ def _effect_of(program: Program, statement: Statement) -> Effect | None:
         if path[0] == "builtins" and path[1:2] != ("open",) and how != "store":
             continue
         unbounded |= how == "store" or (statement.runs and not statement.is_definition)
-        if not _is_pure(path, how):
+        is_pure_path = any(".".join(path[: end + 1]) in _PURE_PATHS for end in range(len(path)))
+        if not (is_pure_path or path[0] in _PURE_PACKAGES or (path, how) == (("os", "environ"), "read")):
             packages.add(path[0])
             unbounded |= how == "command" or path[0] in _PROCESS_PACKAGES
     unbounded |= any(not other.is_import and program.vault_imports(other) for other in reach.statements)
     return Effect(reach, frozenset(packages), unbounded)
-
-
-def _is_pure(path: DottedPath, how: str) -> bool:
-    is_listed = any(".".join(path[: end + 1]) in _PURE_PATHS for end in range(len(path)))
-    return is_listed or path[0] in _PURE_PACKAGES or (path, how) == (("os", "environ"), "read")
 
 
 class CodePrint(Record, frozen=True):

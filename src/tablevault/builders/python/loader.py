@@ -123,8 +123,8 @@ class ModuleLoader:
             module = importlib.import_module(name, package)
             return self._importlib if module is importlib else module
         if top != name:
-            message = f"No module named {name!r}; {file_name(top)} is not a package"
-            raise ModuleNotFoundError(message, name=name)
+            reason = f"{file_name(top)} is not a package"
+            raise ModuleNotFoundError(f"No module named {name!r}; {reason}", name=name)
         return self._load(name)
 
     def _import_failure(self, module: str, error: BaseException) -> BuilderError:

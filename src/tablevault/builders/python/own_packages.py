@@ -24,8 +24,7 @@ from types import FunctionType, ModuleType
 import msgspec
 
 from tablevault.builders.outside import OutsideReads
-from tablevault.builders.python.capture.installed import is_installed
-from tablevault.builders.python.capture.sources import methods_of, signature, signatures
+from tablevault.builders.python.capture.sources import is_installed, methods_of, signature, signatures
 from tablevault.builders.python.syntax import hash_syntax, imported_names, parse
 from tablevault.values.records import Record
 
@@ -106,7 +105,7 @@ def find_own_packages(imports: Iterable[str], also_in: Sequence[str] = ()) -> Ow
                 below = (path.relative_to(root) for path in root.joinpath(*rest[:-1]).rglob("*.py"))
                 dotted = (".".join([top, *each.with_suffix("").parts]) for each in below)
                 waiting += (each.removesuffix(".__init__") for each in dotted)
-            elif path := _file(root.joinpath(*rest)):
+            elif path := next(filter(Path.is_file, _candidates(root.joinpath(*rest))), None):
                 package = name if path.name == "__init__.py" else name.rpartition(".")[0]
                 digest, imported = _read(path.read_bytes(), package)
                 files[name] = OwnFile(path, digest)
@@ -129,9 +128,8 @@ def _roots(top: str, also_in: Sequence[str]) -> list[Path]:
     return [Path(spec.origin).absolute().with_name(top)] if spec.origin and spec.has_location else []
 
 
-def _file(stem: Path) -> Path | None:
-    candidates = (stem / "__init__.py", *(stem.with_name(stem.name + suffix) for suffix in _SUFFIXES))
-    return next((path for path in candidates if path.is_file()), None)
+def _candidates(stem: Path) -> list[Path]:
+    return [stem / "__init__.py", *(stem.with_name(stem.name + suffix) for suffix in _SUFFIXES)]
 
 
 @lru_cache(maxsize=1024)

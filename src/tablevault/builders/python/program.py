@@ -58,13 +58,9 @@ class Program:
         binders = self.load(module).binders
         found = list(binders.get(name, ()))
         for statement in binders.get("*", ()):
-            origins = [imported.path[0] for imported in statement.imports if imported.name == "*"]
-            if any(
-                origin not in self.sources
-                or (origin not in seen and self.binders(origin, name, seen | {module}))
-                or self.is_reassigned(name)
-                for origin in origins
-            ):
+            origins = {imported.path[0] for imported in statement.imports if imported.name == "*"}
+            is_unknown = self.is_reassigned(name) or not origins <= self.sources.keys()
+            if is_unknown or any(self.binders(origin, name, seen | {module}) for origin in origins - seen):
                 found.append(statement)
         return found
 

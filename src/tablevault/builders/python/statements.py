@@ -125,9 +125,8 @@ def _read(module: str, node: ast.stmt) -> Statement:
         if not place.scope.deferred:
             statement.runs |= _runs(place.node)
             statement.probes |= _probes(place.node) and not place.in_annotation
-            statement.runs_own_functions |= isinstance(place.node, ast.Call) and any(
-                isinstance(part, ast.Name) and part.id in methods for part in ast.walk(place.node)
-            )
+            called = ast.walk(place.node) if isinstance(place.node, ast.Call) else ()
+            statement.runs_own_functions |= any(getattr(part, "id", "") in methods for part in called)
     if isinstance(node, ast.Assign | ast.AnnAssign):
         statement.stateless = isinstance(node.value, ast.JoinedStr) or _immutable(node.value)
     elif isinstance(node, syntax.Function):
@@ -216,10 +215,8 @@ def _uses_in_text(place: syntax.NodePlace, local_imports: _LocalImports) -> Iter
 def _runs(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute | ast.Subscript):
         return syntax.is_assigned(node)
-    if isinstance(node, ast.ClassDef):
-        return bool(node.bases or node.keywords or node.decorator_list)
-    if isinstance(node, syntax.Function):
-        return bool(node.decorator_list)
+    if isinstance(node, ast.ClassDef | syntax.Function):
+        return any(getattr(node, field, None) for field in ("bases", "keywords", "decorator_list"))
     if isinstance(node, ast.Expr):
         return not isinstance(node.value, ast.Constant)
     return isinstance(node, ast.Call | ast.AugAssign | ast.With)

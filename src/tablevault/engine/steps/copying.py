@@ -9,7 +9,7 @@ import pyarrow as pa
 from tablevault.builders.references.compound import Same
 from tablevault.builders.references.resolved import CallPlace, Cells, Selection
 from tablevault.builders.references.source import Source
-from tablevault.builders.selecting_types import CopyBuilder
+from tablevault.builders.types import CopyBuilder
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
-from tablevault.builders.selecting_types import CheckedQuery, located_query
 from tablevault.builders.sql.query_result import Copied, QueryResult
+from tablevault.builders.types import CheckedQuery, located_query
 from tablevault.engine.checkpoint import builder_info
 from tablevault.engine.ingest.upsert import Merge
 from tablevault.engine.prepare import reads_pending_cells

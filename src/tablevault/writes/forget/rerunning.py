@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
+from tablevault.builders.types import CheckedQuery, SQLBuilder
 from tablevault.engine.ingest.upsert import row_hashes
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FieldError, NotFoundError, TableVaultError

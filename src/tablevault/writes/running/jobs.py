@@ -15,10 +15,10 @@ import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
-from tablevault.builders.function_types import ColumnBuilder
-from tablevault.builders.python.capture.installed import is_installed
+from tablevault.builders.python.capture.sources import is_installed
 from tablevault.builders.references.syntax import escape
 from tablevault.builders.spec import Setup
+from tablevault.builders.types import ColumnBuilder
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.dispatch import Parent
 from tablevault.engine.calls.on_record import Caller, CallRecords

@@ -8,15 +8,14 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Set
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
 
-from tablevault.builders.python.capture import installed, layout
+from tablevault.builders.python.capture import layout, sources
 from tablevault.builders.python.capture.compare import cell_values
 from tablevault.builders.python.capture.definition import UNSET, DefinitionCopy, Variable
 from tablevault.builders.python.capture.script import named_unions
-from tablevault.builders.python.capture.sources import SourceFinder, cannot_copy, namespace_of, signatures
 from tablevault.errors import BuilderError
+from tablevault.values.records import Mutable
 
 # Two names for one of these must stay names for one object.
 _WITH_IDENTITY = (list, dict, set, object, functools._lru_cache_wrapper)
@@ -24,8 +23,7 @@ _WITH_IDENTITY = (list, dict, set, object, functools._lru_cache_wrapper)
 _STANDARD_BUILTINS = ("builtins", "_sitebuiltins")
 
 
-@dataclass
-class Collector:
+class Collector(Mutable, eq=False):
     """Gathers every value that a function depends on into one module, and gives each a name.
 
     A name stays as the user wrote it unless two modules or closures use it for different things.
@@ -35,27 +33,25 @@ class Collector:
     `function` is the name of the function being captured.
     """
 
-    sources: SourceFinder
+    finder: sources.SourceFinder
     function: str
     keep_decorators: bool
     postponed: bool
-
-    def __post_init__(self) -> None:
-        self.items: list[layout.ModuleItem] = []
-        self.originals: dict[str, object] = {}
-        """The live functions, classes and mutable constants, by the name that defines their copy."""
-        self.declared: set[str] = set()
-        """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
-        self.frozen: set[str] = set()
-        """The definitions in which something computed on import was replaced by its value."""
-        self.verified_code: set[Hashable] = set()
-        self.annotation_styles: set[bool] = set()
-        self.namespaces: list[dict[str, object]] = []
-        """The globals of each definition that was copied."""
-        self._values: dict[str, object] = {}
-        self._variables: dict[Hashable, str] = {}
-        self._merged: set[str] = set()
-        self._unset: dict[str, str] = {}
+    items: list[layout.ModuleItem] = []
+    originals: dict[str, object] = {}
+    """The live functions, classes and mutable constants, by the name that defines their copy."""
+    declared: set[str] = set()
+    """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
+    frozen: set[str] = set()
+    """The definitions in which something computed on import was replaced by its value."""
+    verified_code: set[Hashable] = set()
+    annotation_styles: set[bool] = set()
+    namespaces: list[dict[str, object]] = []
+    """The globals of each definition that was copied."""
+    _values: dict[str, object] = {}
+    _variables: dict[Hashable, str] = {}
+    _merged: set[str] = set()
+    _unset: dict[str, str] = {}
 
     def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
         """The top-level name that gives the variable's value: `wanted` if possible, and none in `avoid`."""
@@ -104,7 +100,7 @@ class Collector:
 
     def collect(self, function: Callable[..., object]) -> str:
         """Adds the function with all that it reaches, and returns its top-level name."""
-        export, parameters = installed.find_export(function, self.function), []
+        export, parameters = sources.find_export(function, self.function), []
         with suppress(TypeError, ValueError):
             parameters = list(inspect.signature(function).parameters.values()) if export else []
         arguments = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]
@@ -125,7 +121,7 @@ class Collector:
         # Aliasing a variable, or merging two, is safe only if nothing assigns to it.
         if clashes := sorted(self._merged.intersection(self.declared)):
             reason = "a function assigns to it, and another variable that is reached has the same name."
-            raise cannot_copy(clashes[0], f"{reason} Rename one.")
+            raise sources.cannot_copy(clashes[0], f"{reason} Rename one.")
         return name
 
     def _remember(self, identity: Hashable, name: str) -> str:
@@ -156,7 +152,7 @@ class Collector:
             return None
         if isinstance(value, ModuleType):
             return self.bind(Variable(value), value.__name__.replace(".", "_"))
-        if export := installed.find_export(value, ""):
+        if export := sources.find_export(value, ""):
             return self.bind(Variable(value), (export.name, *export.attributes)[-1])
         return self._define(value, "anonymous")
 
@@ -164,7 +160,7 @@ class Collector:
         """Imports the value as `name`, if it is part of something installed."""
         home = getattr(value, "__module__", "builtins")
         if isinstance(value, ModuleType):
-            if not installed.is_installed(value.__name__):
+            if not sources.is_installed(value.__name__):
                 message = f'call() cannot copy your module "{value.__name__}" as a value.'
                 raise BuilderError(f"{message} Use its contents by name.")
             package, _, last = ("os.path" if value is os.path else value.__name__).rpartition(".")
@@ -173,7 +169,7 @@ class Collector:
             return False
         elif vars(builtins).get(name, UNSET) is value and (name == "open" or home in _STANDARD_BUILTINS):
             return True
-        elif (export := installed.find_export(value, wanted)) is None:
+        elif (export := sources.find_export(value, wanted)) is None:
             return False
         elif export.attributes:
             owner = getattr(sys.modules[export.module], export.name)
@@ -187,21 +183,20 @@ class Collector:
     def _define(self, value: object, wanted: str) -> str | None:
         """Copies the statement that made the value, if it is a function or class of the user's."""
         owner = self._decorated_function(value, wanted) or value
-        if isinstance(owner, type) and installed.is_own_class(owner):
-            source = self.sources.of_class(owner)
+        if isinstance(owner, type) and sources.is_own_class(owner):
+            source = self.finder.of_class(owner)
             if owner.__name__ in self._values:
-                raise BuilderError(
-                    f'call() cannot copy the class "{owner.__name__}": something else that is reached has '
-                    "the same name. Rename one; in a notebook, run again the cells that use the class."
-                )
-        elif installed.is_own_function(owner):
-            source = self.sources.of_function(owner)
+                message = f'call() cannot copy the class "{owner.__name__}"'
+                way_out = "Rename one; in a notebook, run again the cells that use the class."
+                raise BuilderError(f"{message}: something else that is reached has the same name. {way_out}")
+        elif sources.is_own_function(owner):
+            source = self.finder.of_function(owner)
         else:
             return None
         name = self._claim(getattr(source.node, "name", wanted), value)
         self.originals[name] = value
-        self.namespaces.append(namespace_of(owner))
-        self.verified_code |= signatures(source.code)
+        self.namespaces.append(sources.namespace_of(owner))
+        self.verified_code |= sources.signatures(source.code)
         self.annotation_styles.add(source.postponed)
         # A decorator that returned the function itself has done its work: what it set is copied below.
         text = layout.extract(source, name, decorated=owner is not value or isinstance(owner, type))
@@ -215,19 +210,19 @@ class Collector:
         """The user's function inside a wrapper that a decorator line made."""
         if isinstance(value, type | ModuleType) or type(value) in (*layout.SCALARS, *layout.CONTAINERS):
             return None
-        can_copy_wrapper = installed.is_own_function(value) or type(value) is functools._lru_cache_wrapper
+        can_copy_wrapper = sources.is_own_function(value) or type(value) is functools._lru_cache_wrapper
         if can_copy_wrapper and not self.keep_decorators:
             return None
         inner = [value]
         while "__wrapped__" in getattr(inner[-1], "__dict__", ()) and len(inner) < 100:
             inner.append(vars(inner[-1])["__wrapped__"])
-        if len(inner) == 1 and not installed.is_own_function(value):
+        if len(inner) == 1 and not sources.is_own_function(value):
             held = cell_values(value) if isinstance(value, FunctionType) else getattr(value, "__dict__", {})
             inner += [item for item in held.values() if getattr(item, "__name__", None) == wanted]
         function = inner[-1]
-        if function is value or inspect.ismethod(value) or not installed.is_own_function(function):
+        if function is value or inspect.ismethod(value) or not sources.is_own_function(function):
             return None
-        return function if getattr(self.sources.of_function(function).node, "decorator_list", None) else None
+        return function if getattr(self.finder.of_function(function).node, "decorator_list", None) else None
 
     def _attributes(self, function: FunctionType, name: str) -> list[str]:
         """Statements that set what the `def` itself does not."""

@@ -8,9 +8,8 @@ from contextlib import suppress
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, ForwardRef, cast, get_args, get_origin
 
-from tablevault.builders.python.capture.installed import is_own_class, is_own_function
+from tablevault.builders.python.capture import sources
 from tablevault.builders.python.capture.layout import SCALARS
-from tablevault.builders.python.capture.sources import annotations_of, signature
 from tablevault.values.records import Mutable
 
 # Where an object was defined, and what libraries derive from its other attributes or fill in later.
@@ -48,7 +47,7 @@ class Comparison(Mutable):
         if type(live) in SCALARS:
             return repr(live) == repr(copy) if isinstance(live, float | complex) else bool(live == copy)
         if isinstance(live, type):
-            return is_own_class(live) and self._same_class(live, copy)
+            return sources.is_own_class(live) and self._same_class(live, copy)
         if isinstance(live, FunctionType):
             return self._same_function(live, copy)
         if isinstance(live, ModuleType):
@@ -61,10 +60,9 @@ class Comparison(Mutable):
             return len(live) == len(copy) and all(map(self.same, live, copy))
         if isinstance(live, set | frozenset):
             unmatched = copy - live
-            return len(live) == len(copy) and all(
-                any(Comparison(self.copies, self.verified).same(item, other) for other in unmatched)
-                for item in live - copy
-            )
+            afresh = functools.partial(Comparison, self.copies, self.verified)
+            matched = (any(afresh().same(item, other) for other in unmatched) for item in live - copy)
+            return len(live) == len(copy) and all(matched)
         return self.same(_state(live), _state(copy))
 
     def _same_class(self, live: type, copy: type) -> bool:
@@ -84,11 +82,12 @@ class Comparison(Mutable):
         code, copied = live.__code__, copy.__code__
         # Captured code compiles differently once its variables are the module's, or are renamed.
         respelled = id(live) in self.copies or copied.co_name.startswith(code.co_name)
-        if signature(code) != signature(copied) and not (respelled and signature(code) in self.verified):
+        signature = sources.signature(code)
+        if signature != sources.signature(copied) and not (respelled and signature in self.verified):
             return False
         cells, copied_cells = cell_values(live), cell_values(copy)
         shared = [name for name in cells if name in copied_cells]
-        outer, self._inside_library = self._inside_library, not is_own_function(live)
+        outer, self._inside_library = self._inside_library, not sources.is_own_function(live)
         try:
             is_alike = self.same(_state(live), _state(copy)) and self._same_annotations(live, copy)
             return is_alike and all(self.same(cells[name], copied_cells[name]) for name in shared)
@@ -96,7 +95,7 @@ class Comparison(Mutable):
             self._inside_library = outer
 
     def _same_annotations(self, live: object, copy: object) -> bool:
-        ours, theirs = annotations_of(live), annotations_of(copy)
+        ours, theirs = sources.annotations_of(live), sources.annotations_of(copy)
         return list(ours) == list(theirs) and all(map(self._same_annotation, ours.values(), theirs.values()))
 
     def _same_annotation(self, live: object, copy: object) -> bool:

@@ -16,9 +16,7 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
-from tablevault.builders.python.capture import layout
-from tablevault.builders.python.capture.installed import find_export, is_installed, is_own_class
-from tablevault.builders.python.capture.sources import annotations_of, methods_of
+from tablevault.builders.python.capture import layout, sources
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.builders.python.syntax import NodePlace, is_assigned, last_name, walk
 from tablevault.errors import BuilderError
@@ -43,19 +41,19 @@ _UNWRITABLE = object()
 
 
 class _TrialImport:
-    """Imports a copy once, and notes the values that expressions take as its definitions run.
+    """Imports a copy once, and notes the values that the chosen expressions in its definitions take.
 
-    `all_reads` adds reads inside functions. On failure the values so far are kept; a later import raises.
+    If the import fails, the values so far are kept, and a later import raises.
     """
 
-    def __init__(self, items: Sequence[layout.ModuleItem], postponed: bool, *, all_reads: bool) -> None:
+    def __init__(self, items: Sequence[layout.ModuleItem], postponed: bool, *, deferred_reads: bool) -> None:
         self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
         self.places = {item: walk(tree) for item, tree in self.trees.items()}
         self.values: dict[ast.AST, Any] = {}
         self.snapshots: dict[ast.AST, object] = {}
         """Each value before any later statement changed it, if it was computed once and can be written."""
         places = [place for places in self.places.values() for place in places]
-        wanted = (each for each in places if not each.scope.deferred or (all_reads and _is_read(each.node)))
+        wanted = (at for at in places if not at.scope.deferred or (deferred_reads and _is_read(at.node)))
         chosen = [place.node for place in wanted if _can_watch(place)]
         nodes = (place.node for place in places)
         calls_names = any(getattr(node, field, 0) for node in nodes for field in ("decorator_list", "bases"))
@@ -77,8 +75,8 @@ class _TrialImport:
         with closing(ModuleLoader(modules)) as loader, suppress(BuilderError):
             vars(loader.module("_relay"))["__seen__"] = seen
             for value in list(vars(loader.module("_captured")).values()):
-                for each in (value, *methods_of(value)) if is_own_class(value) else (value,):
-                    annotations_of(each)  # Python 3.14 evaluates them only when asked.
+                for each in (value, *sources.methods_of(value)) if sources.is_own_class(value) else (value,):
+                    sources.annotations_of(each)  # Python 3.14 evaluates them only when asked.
 
     def is_unsettled(self, node: ast.AST) -> bool:
         """Whether the node itself, leaving its parts aside, may give another value on another import."""
@@ -114,7 +112,7 @@ def freeze(
 
     `write` gives the text of a value, and may add the imports that it needs to `items`.
     """
-    trial = _TrialImport(items, postponed, all_reads=False)
+    trial = _TrialImport(items, postponed, deferred_reads=False)
     texts: dict[layout.ModuleItem, str] = {}
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
@@ -131,7 +129,7 @@ def freeze(
 
 def reads_on_import(items: Sequence[layout.ModuleItem], postponed: bool) -> int:
     """How many reads from outside, other than of secrets, importing the copy still makes."""
-    trial = _TrialImport(items, postponed, all_reads=True)
+    trial = _TrialImport(items, postponed, deferred_reads=True)
     reads = (node for node in trial.values if _is_read(node) or trial.is_given_a_file(node))
     return sum(not trial.touches_secret(node) for node in reads)
 
@@ -161,10 +159,9 @@ def _can_watch(place: NodePlace) -> bool:
 def _can_replace(place: NodePlace, trial: _TrialImport) -> bool:
     around = list(place.ancestors())
     statement = next(node for node in around if isinstance(node, ast.stmt))
-    if place.scope.kind not in ("module", "class") or isinstance(around[0], ast.Expr):
-        return False
+    in_text = any(isinstance(node, ast.JoinedStr) for node in around)
     assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(place.node))
-    if assigns or any(isinstance(node, ast.JoinedStr) for node in around):
+    if place.scope.kind not in ("module", "class") or isinstance(around[0], ast.Expr) or in_text or assigns:
         return False
     # A vault stores no secret, and one that is read from a file is known only by the name that it gets.
     names = [*getattr(statement, "targets", ()), getattr(statement, "target", statement)]
@@ -186,14 +183,14 @@ def _is_settled(function: Any) -> bool:
     if package == "pathlib":
         return isinstance(function, type)
     is_path_function = any(function is each for each in _SETTLED_PATH_FUNCTIONS)
-    return is_path_function or (package in _SETTLED_PACKAGES and is_installed(module))
+    return is_path_function or (package in _SETTLED_PACKAGES and sources.is_installed(module))
 
 
 def _snapshot(value: object) -> object:
     def refer(part: object) -> str | None:
         if isinstance(part, ModuleType):
-            return "module" if is_installed(part.__name__) else None
-        return "class" if isinstance(part, type) and find_export(part, "") else None
+            return "module" if sources.is_installed(part.__name__) else None
+        return "class" if isinstance(part, type) and sources.find_export(part, "") else None
 
     if not callable(value):
         with suppress(BuilderError, TypeError):

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple, get_args
 from tablevault.builders.python import syntax
 from tablevault.builders.python.capture import sources
 from tablevault.builders.python.capture.compare import Comparison
-from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import quote, replace_nodes
+from tablevault.builders.python.capture.sources import is_installed
 from tablevault.builders.python.syntax import Function, NodePlace
 from tablevault.errors import BuilderError
 
@@ -76,12 +76,10 @@ def _classes_in(types: Iterable[object]) -> dict[str, object]:
 
 
 class DefinitionCopy:
-    """The text of one function or class, rewritten to use the names that `collector` assigns."""
+    """The text of one function or class, rewritten to use the names that its collector assigns."""
 
-    def __init__(
-        self, collector: "Collector", owner: FunctionType | type, text: str, postponed: bool
-    ) -> None:
-        self._collector = collector
+    def __init__(self, into: "Collector", owner: FunctionType | type, text: str, postponed: bool) -> None:
+        self._collector = into
         self._owner = owner
         self._is_postponed = postponed
         self._environment = Environment(owner)
@@ -146,9 +144,8 @@ class DefinitionCopy:
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         written = {parameter.arg: parameter.annotation for parameter in syntax.parameters(node.args)}
         live = sources.annotations_of(function)
-        for name, annotation in {**written, "return": node.returns}.items():
-            if annotation is None:
-                continue
+        annotations = {name: each for name, each in {**written, "return": node.returns}.items() if each}
+        for name, annotation in annotations.items():
             if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
                 yield annotation, quote(ast.unparse(annotation))
             elif name in live and not _calls(annotation) and not self._still_gives(annotation, live[name]):
@@ -223,15 +220,11 @@ class DefinitionCopy:
 
         avoid = self._locals - {name}
         while isinstance(module := variable.value, ModuleType) and not is_installed(module.__name__):
-            parent = place.parent
-            if (
-                parent is None
-                or not isinstance(parent.node, ast.Attribute)
-                or syntax.is_assigned(parent.node)
-            ):
+            parent, node = place.parent, place.parent_node
+            if parent is None or not isinstance(node, ast.Attribute) or syntax.is_assigned(node):
                 way_out = f"Use its contents by name: {name}.f()."
                 raise self._refuse(f'it passes on or changes your module "{name}". {way_out}')
-            place, name, avoid = parent, parent.node.attr, self._locals
+            place, name, avoid = parent, node.attr, self._locals
             variable = Variable(getattr(module, name, UNSET), (id(vars(module)), name))
 
         if variable.value is UNSET and at.in_annotation:

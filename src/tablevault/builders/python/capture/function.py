@@ -29,6 +29,8 @@ from tablevault.builders.python.statements import DottedPath, read_module
 from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 
+_Modules = Sequence[script.UserModule]
+
 
 class CapturedFunction(NamedTuple):
     name: str
@@ -72,10 +74,9 @@ def current_copies(modules: Mapping[str, str], builders: Collection[str], direct
             continue
         origin, packages = edited
         if origin.source is None:
-            raise BuilderError(
-                f'{" or ".join(packages.names)} has changed since call() copied "{origin.function}", and the '
-                "script computes or sets values with it. Run that script again, in a new process."
-            )
+            message = f'{" or ".join(packages.names)} has changed since call() copied "{origin.function}"'
+            way_out = "Run that script again, in a new process."
+            raise BuilderError(f"{message}, and the script computes or sets values with it. {way_out}")
         with own_packages.imported_afresh(packages), closing(ModuleLoader({name: origin.source})) as loader:
             copy, collector, _ = _best_copy(loader.function(name, origin.function), origin.function)
             script.check_copy(copy.source, copy.name, script.user_modules(collector.namespaces))
@@ -151,17 +152,16 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
 
 
 class _Linker(Collector):
-    """Collects as `copied` did, but imports what the user's modules hold, where they can be imported."""
+    """Collects a function again, but imports what the user's modules hold, where they can be imported."""
 
-    def __init__(self, copied: Collector, modules: Sequence[script.UserModule]) -> None:
-        super().__init__(copied.sources, copied.function, copied.keep_decorators, copied.postponed)
-        self.imports: set[str] = set()
-        self._modules = {id(module.namespace): module for module in modules}
+    modules: Mapping[int, script.UserModule] = {}
+    """By the id of their globals."""
+    imports: set[str] = set()
 
     def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
         value, identity = variable
-        if isinstance(identity, tuple) and identity[0] in self._modules and identity not in self._variables:
-            module, name = self._modules[identity[0]], identity[1]
+        if isinstance(identity, tuple) and identity[0] in self.modules and identity not in self._variables:
+            module, name = self.modules[identity[0]], identity[1]
             if module.can_be_imported and name in module.namespace:
                 return self._link(module, name)
             # The script may have it by `from package import name`.
@@ -175,7 +175,7 @@ class _Linker(Collector):
         return self._first_link(value, [path]) or super()._define(value, wanted)
 
     def _first_link(self, value: object, paths: list[DottedPath]) -> str | None:
-        importable = {module.name: module for module in self._modules.values() if module.can_be_imported}
+        importable = {module.name: module for module in self.modules.values() if module.can_be_imported}
         for *home, name in paths:
             if (module := importable.get(".".join(home))) and module.namespace.get(name, self) is value:
                 return self._link(module, name)
@@ -189,13 +189,15 @@ class _Linker(Collector):
 
 
 def origin_of(
-    function: Callable[..., object], copied: Collector, modules: Sequence[script.UserModule]
+    function: Callable[..., object], copied: Collector, modules: _Modules
 ) -> own_packages.CopyOrigin | None:
     """None if all of the copy is from the script: `__main__`, and the modules that are being imported."""
     followed = {id(each.namespace): each for each in modules if each.can_be_imported}
     if not followed:
         return None
-    linker, source = _Linker(copied, modules), None
+    by_id = {id(module.namespace): module for module in modules}
+    linker = _Linker(copied.finder, copied.function, copied.keep_decorators, copied.postponed, modules=by_id)
+    source = None
     with suppress(BuilderError, SyntaxError):
         linker.collect(function)
         if copied.frozen.isdisjoint(linker.originals):
@@ -218,7 +220,7 @@ def origin_of(
     return own_packages.CopyOrigin(copied.function, sorted(linker.imports | made), folders, digest, source)
 
 
-def _computed_from(modules: Sequence[script.UserModule], wanted: Set[str]) -> set[str]:
+def _computed_from(modules: _Modules, wanted: Set[str]) -> set[str]:
     """The imported names from which running code got the `wanted` values, as in `P = lib.prompt()`."""
     own = {module.name for module in modules}
     made_from: dict[str, set[str]] = defaultdict(set)
@@ -243,9 +245,7 @@ def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
     return [(name, value) for name in names] if value else []
 
 
-def _is_changed_by(
-    modules: Sequence[script.UserModule], packages: own_packages.OwnPackages, copied: Collector
-) -> bool:
+def _is_changed_by(modules: _Modules, packages: own_packages.OwnPackages, copied: Collector) -> bool:
     """Whether the script sets something in the packages, or calls them and they can set a copied constant."""
     tops, is_called = packages.names, False
     for module in (each for each in modules if each.running or each.name not in packages.files):

@@ -378,7 +378,6 @@ def secret_in(text: str) -> str | None:
 
 def refuse_secret(text: str, label: str) -> None:
     if variable := secret_in(text):
-        raise BuilderError(
-            f"call() will not copy {label}: it holds the value of {variable}, and a vault stores no "
-            f'secret. Read it inside the function instead: os.environ["{variable}"].'
-        )
+        reason = f"it holds the value of {variable}, and a vault stores no secret"
+        way_out = f'Read it inside the function instead: os.environ["{variable}"].'
+        raise BuilderError(f"call() will not copy {label}: {reason}. {way_out}")

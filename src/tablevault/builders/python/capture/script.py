@@ -16,9 +16,8 @@ from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
-from tablevault.builders.python.capture.installed import is_installed
+from tablevault.builders.python.capture import sources
 from tablevault.builders.python.capture.layout import is_secret_name
-from tablevault.builders.python.capture.sources import candidate_texts, cannot_copy, running_frames
 from tablevault.builders.python.program import Program, ReachFinder
 from tablevault.builders.python.statements import DottedPath, NameUse
 from tablevault.builders.python.syntax import Function, imported_names, is_assigned, last_name
@@ -104,7 +103,7 @@ def user_modules(defining: Iterable[Globals], frames: Sequence[FrameType] = ()) 
         if id(namespace) in found:
             continue
         is_file = os.path.isfile(file := str(namespace.get("__file__") or ""))
-        candidates = candidate_texts(file if is_file else None, namespace)
+        candidates = sources.candidate_texts(file if is_file else None, namespace)
         texts = (next(candidates, ""),) if is_file else tuple(candidates)  # a notebook has many cells
         trees, names = _read(texts, str(namespace.get("__package__") or ""))
         nodes = list(_reached(trees, {frame.f_code.co_name for frame in frames}))
@@ -112,7 +111,7 @@ def user_modules(defining: Iterable[Globals], frames: Sequence[FrameType] = ()) 
         found[id(namespace)] = UserModule(str(namespace.get("__name__")), namespace, names, nodes, running)
         for path in names.imported:
             for module in (".".join(path[: end + 1]) for end in range(len(path))):
-                if module in sys.modules and not is_installed(module):
+                if module in sys.modules and not sources.is_installed(module):
                     namespaces.append(getattr(sys.modules[module], "__dict__", namespace))
     return list(found.values())
 
@@ -128,9 +127,9 @@ def _read(texts: tuple[str, ...], package: str) -> tuple[list[ast.Module], Impor
 
 def own_frames() -> Iterator[FrameType]:
     """Up to the script or the cell that is running. What is beyond that only launched it."""
-    for frame in running_frames():
+    for frame in sources.running_frames():
         name = frame.f_globals.get("__name__")
-        if name == "__main__" or (name in sys.modules and not is_installed(str(name))):
+        if name == "__main__" or (name in sys.modules and not sources.is_installed(str(name))):
             yield frame
         if name == "__main__" and frame.f_code.co_name == "<module>":
             return
@@ -149,7 +148,7 @@ def named_unions(namespaces: Iterable[Globals]) -> Iterator[object]:
 def check_copy(source: str, function: str, modules: Iterable[UserModule]) -> None:
     """Raises `BuilderError` if the copy would not do what the function does in the script."""
     if reason := next(_obstacles(source, function, modules), None):
-        raise cannot_copy(function, reason)
+        raise sources.cannot_copy(function, reason)
 
 
 def _obstacles(source: str, function: str, modules: Iterable[UserModule]) -> Iterator[str]:
@@ -166,10 +165,8 @@ def _obstacles(source: str, function: str, modules: Iterable[UserModule]) -> Ite
     finder = ReachFinder(Program({"_captured": source}, "_captured"))
     finder.add_uses("_captured", [NameUse((function,))])
     if any(path[:2] in (("sys", "argv"), ("argparse", "ArgumentParser")) for path, _ in finder.reach.outside):
-        yield (
-            "it reads the command line (sys.argv), which differs under refresh(). Read the value into a "
-            "constant at the top of the script, or pass it as an argument."
-        )
+        way_out = "Read the value into a constant at the top of the script, or pass it as an argument."
+        yield f"it reads the command line (sys.argv), which differs under refresh(). {way_out}"
     repeated = {path for path, _ in changes(nodes, names)}
     for module in modules:
         file = os.path.basename(module.namespace.get("__file__") or "")
@@ -204,7 +201,7 @@ def _matters(path: DottedPath, node: ast.expr, used: set[DottedPath]) -> bool:
     if path[-1].endswith("seed"):
         drawn = (each for each in used if each[: len(path) - 1] == path[:-1] and len(each) >= len(path))
         return any(_OWN_GENERATORS.isdisjoint(each) for each in drawn)
-    return any(each[0] == path[0] for each in used) and is_installed(path[0])
+    return any(each[0] == path[0] for each in used) and sources.is_installed(path[0])
 
 
 def _is_replaced(path: DottedPath) -> bool:
@@ -217,7 +214,7 @@ def _is_replaced(path: DottedPath) -> bool:
     # Libraries also generate functions, which belong to no module.
     if isinstance(value, FunctionType):
         module = str(value.__globals__.get("__name__"))
-        return module in sys.modules and not is_installed(module)
+        return module in sys.modules and not sources.is_installed(module)
     return isinstance(value, type) and value.__module__ == "__main__"
 
 
@@ -244,7 +241,7 @@ def _looks_up(node: ast.AST, names: ImportedNames) -> bool:
         case ast.Attribute(_, name):
             return name in _ATTRIBUTES
         case ast.Subscript(table, key, ast.Load()) | ast.Call(ast.Attribute(table, "get"), [key, *_]):
-            is_library = isinstance(key, ast.Constant) and is_installed(str(key.value))
+            is_library = isinstance(key, ast.Constant) and sources.is_installed(str(key.value))
             return names.path_of(table) == ("sys", "modules") and not is_library
         case ast.Call(function):
             return ".".join(names.path_of(function)) in _FIND_CODE

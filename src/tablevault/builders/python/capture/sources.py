@@ -1,9 +1,13 @@
-"""Finds the statement that made a function or class, and verifies it by compiling it again."""
+"""Finds where a live function or class comes from: an installed package, or a statement of the user's.
+
+Installed code stays an import. The user's own is copied, and its statement verified by compiling it again.
+"""
 
 import __future__
 
 import ast
 import dis
+import importlib.util
 import inspect
 import io
 import itertools
@@ -11,16 +15,95 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 import tokenize
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from functools import cache
+from operator import attrgetter
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeGuard
 
 from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 from tablevault.values.records import Record
+
+# The portable names of platform-specific modules.
+_PUBLIC_NAMES = dict.fromkeys(("posixpath", "ntpath", "genericpath"), "os.path") | {"posix": "os", "nt": "os"}
+
+
+class Export(Record, frozen=True):
+    """Where an installed object can be imported from."""
+
+    module: str
+    name: str
+    attributes: tuple[str, ...] = ()
+
+
+def is_installed(module: str) -> bool:
+    """A package installed in editable mode is the user's own: an edit to it must be seen."""
+    top = module.partition(".")[0]
+    if top in ("tablevault", "__main__", ""):
+        return top == "tablevault"
+    if top in sys.modules:
+        namespace = getattr(sys.modules[top], "__dict__", {})
+        file, folders = namespace.get("__file__"), namespace.get("__path__")
+    elif spec := importlib.util.find_spec(top):
+        file, folders = spec.origin if spec.has_location else None, spec.submodule_search_locations
+    else:
+        return False
+    places = [file] if file else list(folders or ())
+    return all(map(_in_library, places)) if places else top in sys.stdlib_module_names
+
+
+def is_own_function(value: object) -> TypeGuard[FunctionType]:
+    if not isinstance(value, FunctionType):
+        return False
+    module = str(value.__globals__.get("__name__", "__main__"))
+    namespace = getattr(sys.modules.get(module), "__dict__", None)
+    return not (namespace is value.__globals__ and is_installed(module))
+
+
+def is_own_class(value: object) -> bool:
+    return isinstance(value, type) and not is_installed(value.__module__)
+
+
+def find_export(value: object, hint: str) -> Export | None:
+    """The shortest import that gives this very object. `hint` is the name that the user knows it by."""
+    if is_own_function(value) or is_own_class(value):
+        return None
+    owners = (getattr(value, "__module__", None), type(value).__module__, "sys")
+    modules = [name for owner in owners if isinstance(owner, str) for name in _importable_as(owner)]
+    names = (getattr(value, "__name__", None), getattr(value, "__qualname__", None), hint)
+    for module, path in itertools.product(modules, [name for name in names if isinstance(name, str)]):
+        with suppress(Exception):  # Lazy modules raise all kinds of errors for a name that they lack.
+            if attrgetter(path)(sys.modules[module]) is value:
+                first, *rest = path.split(".")
+                return Export(module, first, tuple(rest))
+    for module in (each for each in modules if each not in ("builtins", "sys")):
+        for name, exported in sorted(vars(sys.modules[module]).items()):
+            if exported is value and not name.startswith("_"):
+                return Export(module, name)
+    return None
+
+
+def _importable_as(module: str) -> list[str]:
+    parts = module.split(".")
+    names = [".".join(parts[: length + 1]) for length in range(len(parts))]
+    public = _PUBLIC_NAMES.get(module, module.lstrip("_") if len(parts) == 1 else "")
+    return [name for name in (public, *names) if name in sys.modules and is_installed(name)]
+
+
+@cache
+def _in_library(place: str) -> bool:
+    path = Path(place).absolute()
+    roots = (Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    # On Windows the standard library's extension modules lie beside it.
+    return in_packages or any(path.is_relative_to(root) for root in (*roots, Path(sys.base_prefix, "DLLs")))
+
 
 RUN_AGAIN = "Run its definition again (restart Python, or reload its module)."
 _POSTPONED = __future__.annotations.compiler_flag
@@ -93,12 +176,10 @@ class SourceFinder:
 
 def signature(code: CodeType) -> Hashable:
     """All of a code object that affects what it does; not where it stands in its file."""
-    return (
-        (code.co_name, code.co_code, code.co_flags, code.co_exceptiontable),
-        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
-        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
-        _constant(code.co_consts),
-    )
+    body = (code.co_name, code.co_code, code.co_flags, code.co_exceptiontable)
+    counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
+    names = (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars)
+    return body, counts, names, _constant(code.co_consts)
 
 
 def signatures(code: CodeType) -> set[Hashable]:
@@ -234,8 +315,7 @@ def _command() -> Iterator[str]:
 
 def _history() -> Iterator[str]:
     """The statements typed at the prompt, newest first. The history does not mark where one ends."""
-    readline = sys.modules.get("readline")
-    if readline is None:
+    if (readline := sys.modules.get("readline")) is None:
         return
     length = readline.get_current_history_length()
     items = (readline.get_history_item(index + 1) for index in range(max(0, length - _HISTORY_LINES), length))
