@@ -110,8 +110,7 @@ def _encode_batch(result: Any, count: int) -> list[bytes | Fault]:
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
         message = f"a batch must give a list of {count} results, but it gave {shorten(result)}"
         raise CallError(message, "fail_row")
-    results = list(result)
-    if len(results) != count:
+    if len(results := list(result)) != count:
         raise CallError(f"it gave {len(results)} results for a batch of {count} rows", "fail_row")
     return [fault_of(each) if isinstance(each, CallError) else encode_result(each) for each in results]
 

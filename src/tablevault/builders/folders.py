@@ -15,8 +15,7 @@ def read_builders(folder: Path, table: str) -> dict[str, str]:
     """The builder files in a folder, by name."""
     texts = {}
     for file, data in disk.read_texts(folder, *tables.BUILDER_SUFFIXES).items():
-        name = Path(file).stem
-        if name in texts:
+        if (name := Path(file).stem) in texts:
             raise BuilderError(f"{table}/builders has both {name}.yaml and {name}.yml; keep one")
         texts[name] = yaml_file.decode(data, builder_label(table, name))
     return texts

@@ -87,14 +87,9 @@ class ColumnBuilder(BuilderSpec):
             function = found.load(setup.working_directory)
         else:
             function = setup.loader.function(self.code_module, self.python_function)
-        return self._with_resources(self._fitted(function, setup.row_columns), setup.resources)
-
-    def uses_executor(self) -> bool:
-        return not self.resources  # a live object stays in its own process
-
-    def _with_resources(self, function: Callable[..., Any], live: Mapping[str, Any]) -> Callable[..., Any]:
-        if not (missing := [name for name in self.resources if name not in live]):
-            return partial(function, **live) if self.resources else function
+        function = self._fitted(function, setup.row_columns)
+        if not (missing := [name for name in self.resources if name not in setup.resources]):
+            return partial(function, **setup.resources) if self.resources else function
 
         def refuse(**arguments: Any) -> NoReturn:
             message = f'its call needs the resource "{missing[0]}" ({self.resources[missing[0]]})'
@@ -102,6 +97,9 @@ class ColumnBuilder(BuilderSpec):
             raise CallError(f"{message}, which is not stored in the vault. {way_out}", "fail_run")
 
         return refuse
+
+    def uses_executor(self) -> bool:
+        return not self.resources  # a live object stays in its own process
 
     def _fitted(self, function: Callable[..., Any], columns: Sequence[str]) -> Callable[..., Any]:
         """Check the arguments against the signature. Give a function that takes them all by name."""
@@ -176,14 +174,13 @@ class SQLBuilder(BuilderSpec):
     """What the query may use before it spills to disk."""
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        return _no_call
+        def no_call() -> None:
+            raise AssertionError("the engine runs a query by itself")
+
+        return no_call
 
     def is_free(self) -> bool:
         return True
-
-
-def _no_call() -> None:
-    raise AssertionError("the engine runs a query by itself")
 
 
 class CheckedQuery:

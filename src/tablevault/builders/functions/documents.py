@@ -132,8 +132,7 @@ def _join(text: str, pieces: list[_Span], size: int) -> list[_Span]:
 
 def _with_overlap(text: str, start: int, overlap: int) -> int:
     """Where a chunk starts once it repeats whole words, or characters in a script without spaces."""
-    earliest = max(0, start - overlap)
-    if earliest == 0:
+    if (earliest := start - overlap) <= 0:
         return 0
     word = _WORD_START.search(text, earliest, start + 1)
     return word.start() if word else earliest

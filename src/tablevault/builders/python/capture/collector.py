@@ -24,7 +24,7 @@ _STANDARD_BUILTINS = ("builtins", "_sitebuiltins")
 
 
 class Collector(Mutable, eq=False):
-    """Gathers every value that a function depends on into one module, and gives each a name.
+    """Gathers every value that a function depends on into one `Namespace`, and gives each a name.
 
     A name stays as the user wrote it unless two modules or closures use it for different things.
 

@@ -5,11 +5,11 @@ import builtins
 import importlib.util
 import re
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
 from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, NamedTuple, get_args
+from typing import NamedTuple, Protocol, get_args
 
 from tablevault.builders.python import syntax
 from tablevault.builders.python.capture import sources
@@ -18,9 +18,6 @@ from tablevault.builders.python.capture.layout import quote, replace_nodes
 from tablevault.builders.python.capture.sources import is_installed
 from tablevault.builders.python.syntax import Function, NodePlace
 from tablevault.errors import BuilderError
-
-if TYPE_CHECKING:
-    from tablevault.builders.python.capture.collector import Collector
 
 UNSET = object()
 _position = attrgetter("lineno", "col_offset")
@@ -75,11 +72,22 @@ def _classes_in(types: Iterable[object]) -> dict[str, object]:
     return found
 
 
-class DefinitionCopy:
-    """The text of one function or class, rewritten to use the names that its collector assigns."""
+class Namespace(Protocol):
+    """What a definition needs from the module that it is copied into. `Collector` describes each part."""
 
-    def __init__(self, into: "Collector", owner: FunctionType | type, text: str, postponed: bool) -> None:
-        self._collector = into
+    postponed: bool
+    declared: set[str]
+
+    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str: ...
+    def expression(self, value: object, label: str) -> str: ...
+    def import_submodule(self, path: str) -> None: ...
+
+
+class DefinitionCopy:
+    """The text of one function or class, rewritten to use the names that `namespace` assigns."""
+
+    def __init__(self, namespace: Namespace, owner: FunctionType | type, text: str, postponed: bool) -> None:
+        self._namespace = namespace
         self._owner = owner
         self._is_postponed = postponed
         self._environment = Environment(owner)
@@ -139,7 +147,7 @@ class DefinitionCopy:
             # `os.environ["MODEL"]` may give another value wherever the copy is imported.
             looks_up = any(isinstance(part, ast.Subscript) for part in ast.walk(default))
             if looks_up or not self._still_gives(default, value):
-                yield default, self._collector.expression(value, f'the default of "{name}"')
+                yield default, self._namespace.expression(value, f'the default of "{name}"')
 
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         written = {parameter.arg: parameter.annotation for parameter in syntax.parameters(node.args)}
@@ -149,7 +157,7 @@ class DefinitionCopy:
             if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
                 yield annotation, quote(ast.unparse(annotation))
             elif name in live and not _calls(annotation) and not self._still_gives(annotation, live[name]):
-                yield annotation, self._collector.expression(live[name], f'the type of "{name}"')
+                yield annotation, self._namespace.expression(live[name], f'the type of "{name}"')
 
     def _still_gives(self, node: ast.expr, value: object) -> bool:
         if _calls(node):
@@ -191,7 +199,7 @@ class DefinitionCopy:
                 self._imported[place.scope.owner(bound), bound] = value
             else:
                 variable = Variable(value, (id(vars(module)), alias.name))
-                statements.append(f"{bound} = {self._collector.bind(variable, alias.name, self._locals)}")
+                statements.append(f"{bound} = {self._namespace.bind(variable, alias.name, self._locals)}")
         if copied:
             self._edits[node] = "; ".join(statements) or "pass"
 
@@ -232,7 +240,7 @@ class DefinitionCopy:
         if isinstance(variable.value, ModuleType):
             self._import_submodules(variable.value, place)
         self._check_static(variable.value, place)
-        bound = self._collector.bind(variable, name, avoid, user=self._owner.__name__)
+        bound = self._namespace.bind(variable, name, avoid, user=self._owner.__name__)
         return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
 
     def _is_outside(self, name: str, at: NodePlace, place: NodePlace) -> bool:
@@ -254,7 +262,7 @@ class DefinitionCopy:
                 break
             module = inner
         if "." in module.__name__:
-            self._collector.import_submodule(module.__name__)
+            self._namespace.import_submodule(module.__name__)
 
     def _check_static(self, value: object, place: NodePlace) -> None:
         """Refuses code that finds names at run time, since the copy would lack them."""
@@ -278,8 +286,8 @@ class DefinitionCopy:
         outer = []
         for name in (name for name in node.names if name not in inner):
             variable = self._environment.find(name, declared_global=is_global)
-            bound = self._collector.bind(variable, name, self._locals - {name})
-            self._collector.declared.add(bound)
+            bound = self._namespace.bind(variable, name, self._locals - {name})
+            self._namespace.declared.add(bound)
             outer.append(bound)
             binders = (other.node for other in self._places if other.binds == name)
             if bound != name and not all(isinstance(binder, ast.Name) for binder in binders):
@@ -291,7 +299,7 @@ class DefinitionCopy:
     def _needs_quotes(self, place: NodePlace) -> bool:
         """An annotation that Python kept as text, going into a module that would evaluate it."""
         outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
-        return outermost and self._is_postponed and not self._collector.postponed
+        return outermost and self._is_postponed and not self._namespace.postponed
 
     def _forward_reference(self, text: str, at: NodePlace) -> str:
         root = ast.parse(text).body[0]

@@ -213,19 +213,14 @@ class LiteralWriter(Mutable):
             text = self._container(value, depth + 1) or self._record(value) or self._reference(value)
         finally:
             self._open.discard(id(value))
-        if text is None:
-            raise self._refusal(type(value), is_part=depth > 0)
-        return text
-
-    def part(self, value: object) -> str:
-        return self.write(value, depth=1)
-
-    def _refusal(self, kind: type, is_part: bool) -> BuilderError:
+        if text is not None:
+            return text
+        kind = type(value)
         full_name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
         name = self.variable or kind.__name__.lower()
-        made = "..." if is_part and self.variable else f"{kind.__name__}(...)"
-        return BuilderError(
-            f"call() cannot copy {self.label}: it {'holds' if is_part else 'is'} a {full_name} object, "
+        made = "..." if depth and self.variable else f"{kind.__name__}(...)"
+        raise BuilderError(
+            f"call() cannot copy {self.label}: it {'holds' if depth else 'is'} a {full_name} object, "
             "which cannot be written as code.\n"
             "Either make it in a cached factory, and call that inside the function:\n"
             f"    @functools.cache\n    def get_{name.lower()}(): return {made}\n"
@@ -233,6 +228,9 @@ class LiteralWriter(Mutable):
             f'    call({self.function}, {name}=resource({name}, version="v1"))\n'
             "If it is a table of data, ingest it and pass a reference."
         )
+
+    def part(self, value: object) -> str:
+        return self.write(value, depth=1)
 
     def _scalar(self, value: object) -> str:
         if isinstance(value, str | bytes):

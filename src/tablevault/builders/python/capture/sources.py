@@ -221,8 +221,7 @@ def annotations_of(value: object) -> dict[str, Any]:
 
 def namespace_of(owner: FunctionType | type) -> dict[str, Any]:
     """The globals under which the function or class was defined."""
-    functions = [owner] if isinstance(owner, FunctionType) else methods_of(owner)
-    if functions:
+    if functions := [owner] if isinstance(owner, FunctionType) else methods_of(owner):
         return functions[0].__globals__
     for names in (frame.f_globals for frame in running_frames()):
         if names.get("__name__") == owner.__module__ and names.get(owner.__name__) is owner:
