@@ -176,6 +176,8 @@ def suggest(name: object, known: Iterable[str]) -> str:
 class FieldError(ValueError):
     """Raise this from a spec's methods to have the message point at a field's line."""
 
+    __module__ = "tablevault.builders.spec"  # the path by which stored modules import it
+
     def __init__(self, message: str, *place: str) -> None:
         super().__init__(message)
         self.place = place

@@ -215,7 +215,7 @@ def test_a_result_from_when_json_was_text_is_stale(tv, monkeypatch):
     write(tv, "t", {"id": [1, 2, 3], "x": np.array([9, 10.5, 100], object)}, "id")
     with monkeypatch.context() as earlier:
         earlier.setattr(running, "REVISION", 0)
-        earlier.setattr(running, "refuse_mixed_as_text", lambda *given: None)
+        earlier.setattr("tablevault.builders.sql.classify.refuse_mixed_as_text", lambda *given: None)
         earlier.setattr(sandbox, "typed", lambda cells, whole, kind: cells.array.cast(kind))
         tv.build("wrong", rows="select max(x) as x from t")
         tv.build("lucky", rows="select count(x) as n from t")

@@ -17,10 +17,8 @@ from tablevault.values.records import Mutable
 from tablevault.values.text import printable, shorten
 
 _dump = msgspec.json.Encoder().encode
-_ENGINE = tuple(
-    str(Path(__file__).parents[1] / each)
-    for each in ("engine", "models", "builders/attempt", "builders/steps", "builders/loop")
-)
+_ENGINE_PATHS = ("engine", "models", "builders/attempt", "builders/steps", "builders/loop")
+_ENGINE = tuple(str(Path(__file__).parents[1] / each) for each in _ENGINE_PATHS)
 """Frames in these files are left out of a function's traceback."""
 CALL_ERRORS = (Halted, Exception, SystemExit, asyncio.CancelledError)
 """What ends only the call that raises it. Anything else, such as Ctrl-C, ends the run."""
@@ -112,8 +110,7 @@ def _encode_batch(result: Any, count: int) -> list[bytes | Fault]:
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
         message = f"a batch must give a list of {count} results, but it gave {shorten(result)}"
         raise CallError(message, "fail_row")
-    results = list(result)
-    if len(results) != count:
+    if len(results := list(result)) != count:
         raise CallError(f"it gave {len(results)} results for a batch of {count} rows", "fail_row")
     return [fault_of(each) if isinstance(each, CallError) else encode_result(each) for each in results]
 

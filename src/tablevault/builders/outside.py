@@ -35,8 +35,7 @@ FILE, VARIABLE = "open", "environ"
 """The `method` of such a read."""
 
 _CREDENTIAL = re.compile(
-    r"(?<![a-z])(\w*KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|DSN)(?![a-z])|://[^/\s]*:[^/\s]*@",
-    re.I,
+    r"(?i)(?<![a-z])(\w*KEY|TOKEN|SECRETS?|PASS(WORD|WD)?|CREDENTIALS?|AUTH|DSN)(?![a-z])|://[^/\s]*:[^/\s]*@"
 )
 _CREDENTIAL_FILE = re.compile(
     r"(.*[_.-])?(api_?key|token|secrets?|credentials?)(\.\w+)?|.*\.(pem|key)|\.netrc", re.I
@@ -51,6 +50,10 @@ _LOADERS = ("importlib", "linecache", "zipimport")
 """The modules that open source files, which count as code."""
 _SETTLED = 2 * 10**9
 """Nanoseconds after which another edit is sure to change a file's time."""
+_IMPORTING: ContextVar[CallContext | None] = ContextVar("tablevault_importing", default=None)
+_DATABASES: set[str] = set()
+_SET_BY_CODE: dict[str, str] = {}
+"""The variables that users' code has set, as from a file of settings. That file is what counts."""
 
 Site = tuple[tuple[CodeType, int], ...]
 """The lines of users' code that led to a read."""
@@ -93,10 +96,8 @@ class OutsideReads:
 
     def on_file(self, context: CallContext, path: str, site: Site, *, writes: bool) -> None:
         name, is_inside = os.path.basename(path), _is_in(path, self._project)
-        is_skipped = path.startswith(self._vault) or any(
-            path.startswith(each) and not (is_inside and self._project.startswith(each))
-            for each in self._skipped
-        )
+        skipped = (each for each in self._skipped if not (is_inside and self._project.startswith(each)))
+        is_skipped = path.startswith((self._vault, *skipped))
         if is_skipped or not _NOT_DATA.isdisjoint(path.split(os.sep)) or _CREDENTIAL_FILE.fullmatch(name):
             return
         stored = os.path.relpath(path, self._project).replace(os.sep, "/") if is_inside else path
@@ -123,9 +124,6 @@ class OutsideReads:
             known.calls += 1 if count == 1 else 0
             known.by_value.setdefault(value, {})[read] = None
 
-    def _path_of(self, read: RecordedRead) -> str:
-        return os.path.abspath(os.path.join(self._project, name_of(read)))
-
     def finish(self, context: CallContext) -> None:
         """Give a call that has ended the reads that it skipped, and take away those of what calls wrote."""
         made = context.pending.sites if context.pending else {}
@@ -136,13 +134,13 @@ class OutsideReads:
                     values = [None, *_values(context)] if known.calls > 1 else list(known.by_value)
                     reads += [read for value in values for read in known.by_value.get(value, ())]
         for read in reads:  # a database is opened alike for reading and for writing
-            is_database = read.method == FILE and _DATABASES and self._path_of(read) in _DATABASES
-            if is_database and reread(read, self._project) != read:
-                self._written.add(read.arguments)
-        if kept := [each for each in dict.fromkeys(reads) if each.arguments not in self._written]:
+            if read.method == FILE and _DATABASES:
+                path = os.path.abspath(os.path.join(self._project, name_of(read)))
+                if path in _DATABASES and reread(read, self._project) != read:
+                    self._written.add(read.arguments)
+        kept = [each for each in dict.fromkeys(reads) if each.arguments not in self._written]
+        if kept or context.pending:
             context.report.reads = kept
-        elif context.pending:
-            context.pending.reads = []
 
 
 def reread(read: RecordedRead, project: str) -> RecordedRead | None:
@@ -216,12 +214,6 @@ def _is_credential(name: str, value: str) -> bool:
     if re.fullmatch(r"[A-Za-z_]{1,19}", value) and not re.search("API|ACCESS|PRIVATE", name, re.I):
         name = name.upper().removesuffix("_KEY")  # as in SORT_KEY=name
     return bool(_CREDENTIAL.search(name.replace("_", " ")) or ("://" in value and _CREDENTIAL.search(value)))
-
-
-_IMPORTING: ContextVar[CallContext | None] = ContextVar("tablevault_importing", default=None)
-_DATABASES: set[str] = set()
-_SET_BY_CODE: dict[str, str] = {}
-"""The variables that users' code has set, as from a file of settings. That file is what counts."""
 
 
 def _site(frame: FrameType | None) -> Site:

@@ -30,6 +30,8 @@ P = ParamSpec("P")
 
 Origin = tuple[str, int]
 """A segment, and a call's number in it."""
+_AsyncWork = Callable[[], Awaitable[Any]]
+NOT_ON_RAY = 'ask and step cannot be recorded on Ray; use executor="processes", or none'
 _POLL = 0.005
 _LOCK = threading.Lock()
 
@@ -94,10 +96,7 @@ class PendingStep:
             return self._finish(attempt(lambda **_: work(), dict(context.arguments), None, context))
 
     async def run_async(
-        self,
-        work: Callable[[], Awaitable[Any]],
-        detail: Mapping[str, Any] = {},
-        estimate: Estimate | None = None,
+        self, work: _AsyncWork, detail: Mapping[str, Any] = {}, estimate: Estimate | None = None
     ) -> Any:
         """As `run`, for work that is awaited."""
         if self.found:
@@ -144,9 +143,6 @@ class PendingStep:
         raise raised or CallError(f"a step failed: {result.message}", "fail_row")
 
 
-NOT_ON_RAY = 'ask and step cannot be recorded on Ray; use executor="processes", or none'
-
-
 class _Unrecorded:
     def find(self, key: str) -> None:
         return None
@@ -170,13 +166,12 @@ def unrecorded() -> Iterator[None]:
     """Outside a run: let the block make steps, of which nothing is kept. Raises `ExecutionError`."""
     setup = Setup({}, os.getcwd())
     token = CURRENT.set(CallContext(None, None, bool, setup=setup, log=_Unrecorded()))
+    setup.cleanup.callback(CURRENT.reset, token)
     try:
         with setup.cleanup:
             yield
     except CallError as error:
         raise ExecutionError(str(error)) from None
-    finally:
-        CURRENT.reset(token)
 
 
 def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import os
 import posixpath
 import re
 import shutil
@@ -19,6 +20,7 @@ from xml.parsers import expat
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
+from tablevault.values.file_names import escaped
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # old Office files, and new ones with a password
@@ -107,6 +109,8 @@ def unzip(path: Path, folder: Path, wanted: re.Pattern[str]) -> None:
             expanded = sum(each.file_size for _, each in members)
             limits.check_size(path.name, expanded, most, "bytes when unzipped")
             for name, member in members:
+                if os.name == "nt" and escaped(name) != name:
+                    raise ArgumentError(f"{path.name} has a file named {name!r}, which Windows cannot hold.")
                 if member.flag_bits & 1:
                     raise ArgumentError(f"{path.name} is encrypted. Unzip it, and ingest the folder.")
                 if name and not name.endswith("/"):

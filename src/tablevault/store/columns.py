@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tablevault.store import disk, parquet, system
+from tablevault.store import disk, parts, system
 from tablevault.store.marks import Fact, Mark, StoredMarks, as_mark
-from tablevault.store.parquet import Part, PartList, PathOf, read_stored, read_table, readable
+from tablevault.store.parquet import PathOf, read_stored, read_table, readable
+from tablevault.store.parts import Part, PartList
 from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, hashing, slices
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, failures_at, is_consecutive, positions
@@ -71,7 +72,7 @@ class StoredColumn:
             with self._open(checksum) as file:
                 table = file.schema_arrow.empty_table()
             rows, size = sum(rows for rows, _ in groups), sum(size for _, size in groups)
-        first, schema = table.schema.field(0), parquet.schema_of(parquet.cells_in(table[:0]))
+        first, schema = table.schema.field(0), parts.schema_of(parts.cells_in(table[:0]))
         pandas = (first.metadata or {}).get(b"tablevault.pandas", b"").decode()
         part = Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest)
         return PartList(field=first.name, schema=schema, pandas=pandas, parts=(part,))
@@ -137,10 +138,10 @@ class StoredColumn:
                 table = file.read_row_group(group)
         else:
             table = read_table(self.path_of(part.file), part.file) if self._small is None else self._small
-        cells = parquet.cells_in(table)
+        cells = parts.cells_in(table)
         if self.info.encoding != "artifact":
             return cells
-        files = parquet.read_manifest(part.manifest, self.path_of) if part.manifest else {}
+        files = parts.read_manifest(part.manifest, self.path_of) if part.manifest else {}
         checksums = pa.array([name and files[name] for name in cells.to_pylist()], pa.large_string())
         return pa.StructArray.from_arrays([cells, checksums], fields=list(_NAMED))
 
@@ -262,11 +263,11 @@ class StoredColumn:
 
     def likely_rows(self, value: Column) -> Rows | None:
         filters = {at: part.filter for at, part in enumerate(self.listing.parts) if part.filter}
-        wanted = parquet.hashes_of(in_type_of(self.blank, value)) if filters else None
+        wanted = parts.hashes_of(in_type_of(self.blank, value)) if filters else None
         if wanted is None or self.info.encoding == "json":
             return None
         with suppress(OSError):
-            answers = parquet.may_hold([self.path_of(each) for each in filters.values()], wanted)
+            answers = parts.may_hold([self.path_of(each) for each in filters.values()], wanted)
             absent = {at for at, may_hold in zip(filters, answers, strict=True) if not may_hold}
             spans = (span for at, span in enumerate(pairwise(self.starts)) if at not in absent)
             return np.concatenate([positions(0), *(np.arange(*span) for span in spans)])
@@ -276,8 +277,8 @@ class StoredColumn:
         """The checksum of each artifact by its name, a part at a time."""
         if self.info.parts and self.listing.patches:
             return (self._bare(rows).artifacts for rows in self.batches(positions(len(self))))
-        manifests = parquet.manifests(self.info, self.path_of)
-        return (parquet.read_manifest(each, self.path_of) for each in manifests)
+        manifests = parts.manifests(self.info, self.path_of)
+        return (parts.read_manifest(each, self.path_of) for each in manifests)
 
     def rows_not_in(self, other: "StoredColumn") -> Rows:
         """The rows whose cells lie in files that `other` does not have."""

@@ -14,7 +14,7 @@ from typing import Literal
 import pyarrow as pa
 
 from tablevault.errors import FormatError, NotFoundError, suggest
-from tablevault.store import disk, names, parquet
+from tablevault.store import disk, names, parts
 from tablevault.store.calls import Origins, read_origin, read_origins
 from tablevault.store.columns import StoredColumn
 from tablevault.store.layout import Layout
@@ -88,8 +88,8 @@ class Attachment(Record, frozen=True):
     def listed(self, path_of: PathOf) -> Iterable[str]:
         """The files that it lists, which lie only among the vault's objects. Artifacts are left out."""
         if self.kind.form == "column":
-            return parquet.listed_parts(self.checksum, path_of) if is_list(path_of(self.checksum)) else ()
-        return parquet.listed_ranges(self.checksum, path_of) if self.kind.form in ("ranges", "rows") else ()
+            return parts.listed_parts(self.checksum, path_of) if is_list(path_of(self.checksum)) else ()
+        return parts.listed_ranges(self.checksum, path_of) if self.kind.form in ("ranges", "rows") else ()
 
 
 def attachments(info: InstanceInfo) -> Iterator[Attachment]:
@@ -304,7 +304,7 @@ class Instance(Record, frozen=True, dict=True):
         """A column whose files an operation may share. None if there is no such column, or it is damaged."""
         if (info := self.info.columns.get(name)) is None or not self.pin(objects):
             return None
-        is_held = all(objects.adopt(each, self.path_of(each)) for each in parquet.own_files(info))
+        is_held = all(objects.adopt(each, self.path_of(each)) for each in parts.own_files(info))
         return StoredColumn(info, objects.find) if is_held else None
 
     def link_into(self, objects: Objects, part: InstanceInfo, *, checks_all: bool = True) -> bool:

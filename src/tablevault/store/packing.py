@@ -9,7 +9,7 @@ import numpy as np
 
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import Part, PartList, put_part
+from tablevault.store.parts import Part, PartList, put_part
 from tablevault.store.records import ColumnInfo
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn

@@ -22,7 +22,7 @@ from tablevault.values.wording import type_wanted
 from tablevault.web import artifacts
 from tablevault.web.instances import WIDTH, GridColumn, InstanceView
 from tablevault.web.pages import STATES, PageRequest, editable, plainly
-from tablevault.web.query import spread_of
+from tablevault.web.spread import spread_of
 
 _UNREAD = "[…]"
 _LABELS_LOCK = threading.Lock()

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tablevault.builders.python.program import Program, Reach, ReachFinder, Symbol
-from tablevault.builders.python.statements import DottedPath, NameUse, Statement
+from tablevault.builders.python.statements import NameUse, Statement
 from tablevault.builders.python.syntax import Function, file_name, hash_syntax, imported_names
 from tablevault.errors import BuilderError, suggest
 from tablevault.values.records import Record
@@ -23,13 +23,7 @@ _PURE_PACKAGES = frozenset({
     "itertools", "json", "math", "operator", "pathlib", "pydantic", "re", "string", "textwrap", "time",
     "types", "typing", "typing_extensions",
 })  # fmt: skip
-_PURE_PATHS = (
-    ("os", "getenv"),
-    ("os", "path"),
-    ("os", "environ", "get"),
-    ("logging", "getLogger"),
-    ("decimal", "Decimal"),
-)
+_PURE_PATHS = frozenset({"os.getenv", "os.path", "os.environ.get", "logging.getLogger", "decimal.Decimal"})
 # These hold settings of the whole process, which any other package may read.
 _PROCESS_PACKAGES = frozenset({"builtins", "decimal", "dotenv", "locale", "os", "sys", "warnings"})
 _OUTSIDE: Symbol = ("", "")
@@ -45,12 +39,9 @@ class Effect(Record, frozen=True):
     """It may change anything."""
 
     def matters_to(self, function: Reach) -> bool:
-        return (
-            self.unbounded
-            or not self.reach.mutable.isdisjoint(function.symbols)
-            or any(module in function.whole for module, _ in self.reach.mutable)
-            or any(path[0] in self.packages for path, _ in function.outside)
-        )
+        changed = self.reach.mutable
+        changes_code = any(symbol in function.symbols or symbol[0] in function.whole for symbol in changed)
+        return self.unbounded or changes_code or any(path[0] in self.packages for path, _ in function.outside)
 
 
 def _effect_of(program: Program, statement: Statement) -> Effect | None:
@@ -77,19 +68,12 @@ def _effect_of(program: Program, statement: Statement) -> Effect | None:
         if path[0] == "builtins" and path[1:2] != ("open",) and how != "store":
             continue
         unbounded |= how == "store" or (statement.runs and not statement.is_definition)
-        if not _is_pure(path, how):
+        is_pure_path = any(".".join(path[: end + 1]) in _PURE_PATHS for end in range(len(path)))
+        if not (is_pure_path or path[0] in _PURE_PACKAGES or (path, how) == (("os", "environ"), "read")):
             packages.add(path[0])
             unbounded |= how == "command" or path[0] in _PROCESS_PACKAGES
     unbounded |= any(not other.is_import and program.vault_imports(other) for other in reach.statements)
     return Effect(reach, frozenset(packages), unbounded)
-
-
-def _is_pure(path: DottedPath, how: str) -> bool:
-    return (
-        path[0] in _PURE_PACKAGES
-        or any(path[: len(pure)] == pure for pure in _PURE_PATHS)
-        or (path, how) == (("os", "environ"), "read")
-    )
 
 
 class CodePrint(Record, frozen=True):
@@ -210,11 +194,8 @@ class _Digest:
         names: dict[str, str] = {}
         for name in (use.path[0] for use in statement.uses):
             binders = module.binders.get(name, [])
-            if (
-                name in program.sources
-                and (binders or name in modules)
-                and not any(name in other.variables for other in (statement, *binders))
-            ):
+            is_variable = any(name in other.variables for other in (statement, *binders))
+            if name in program.sources and (binders or name in modules) and not is_variable:
                 names[name] = self._number(name)
         if statement.node is self._anonymous:
             names[self.function] = "<function>"
@@ -231,9 +212,8 @@ class _Digest:
                 if symbol in writes or not history or history[-1][0]:
                     history.append((symbol in writes, set()))
                 history[-1][1].add(self._hashes[statement])
-        return sorted(
-            [sorted(step) for _, step in history] for history in histories.values() if len(history) > 1
-        )
+        ordered = (history for history in histories.values() if len(history) > 1)
+        return sorted([sorted(step) for _, step in history] for history in ordered)
 
     def _footprint(self, statement: Statement) -> tuple[set[Symbol], set[Symbol]]:
         """The symbols that the statement reads and writes on import."""

@@ -58,13 +58,9 @@ class Program:
         binders = self.load(module).binders
         found = list(binders.get(name, ()))
         for statement in binders.get("*", ()):
-            origins = [imported.path[0] for imported in statement.imports if imported.name == "*"]
-            if any(
-                origin not in self.sources
-                or (origin not in seen and self.binders(origin, name, seen | {module}))
-                or self.is_reassigned(name)
-                for origin in origins
-            ):
+            origins = {imported.path[0] for imported in statement.imports if imported.name == "*"}
+            is_unknown = self.is_reassigned(name) or not origins <= self.sources.keys()
+            if is_unknown or any(self.binders(origin, name, seen | {module}) for origin in origins - seen):
                 found.append(statement)
         return found
 
@@ -125,9 +121,8 @@ class ReachFinder:
         self.reach.symbols.add((module, name))
         binders = self._program.binders(module, name)
         called = not rest and use.how in ("call", "command")
-        if self._program.is_reassigned(name) or not all(
-            binder.stateless or (called and binder.plain_function) for binder in binders
-        ):
+        is_fixed = all(binder.stateless or (called and binder.plain_function) for binder in binders)
+        if self._program.is_reassigned(name) or not is_fixed:
             self.reach.mutable.add((module, name))
         for binder in binders:
             self._include(binder)

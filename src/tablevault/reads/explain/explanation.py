@@ -331,14 +331,15 @@ def _details(cell: Explanation) -> Iterator[Branch]:
 
 def _step(step: StepCall) -> Branch:
     facts = ", ".join(filter(None, (_spend(step), "reused" if step.reused else "")))
-    said = words_in(step.reply) or step.result
     if step.function:
         given = ", ".join(f"{name}={_shown(each)}" for name, each in step.arguments.items())
         head, lines = f"{step.function}({given})", [] if step.errors else [f"gave: {_shown(step.result)}"]
     else:
         head = step.model or step.requested_model or "a model"
-        texts = {"prompt": step.prompt, "reply": said}
+        uses = step.result.get("uses", ()) if isinstance(step.result, dict) else ()
+        texts = {"prompt": step.prompt, "reply": words_in(step.reply) or (None if uses else step.result)}
         lines = [f"{name}: {_shown(each)}" for name, each in texts.items() if each]
+        lines += [f"called: {each['name']}" for each in uses]
     lines += [f"error: {each[: 3 * _WIDTH]}" for each in step.errors]
     return Branch(f"{head}  ({facts})" if facts else head, list(map(Branch, lines)))
 

@@ -15,7 +15,7 @@ from tablevault.sharing.sources import Moved
 from tablevault.store import shared, tables, tombstones
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.instances import instance_by_id
-from tablevault.store.names import CAPTURED_ENDING
+from tablevault.store.names import CAPTURED_ENDING, check_case
 from tablevault.store.records import UNFINISHED, Lock
 from tablevault.store.shared import RemoteState, Taken, Unsettled
 from tablevault.store.store import Transaction
@@ -119,9 +119,11 @@ class _Reception:
             self._stamps[f"operation/{name}"] = operation_stamp(operation) if operation else None
 
     def _add_modules(self, transaction: Transaction, moved: Moved) -> None:
-        layout = self._store.layout
+        layout, known = self._store.layout, self._parcel.state.taken
+        unshared = [each.stem for each in layout.code.glob("*.py") if f"module/{each.stem}" not in known]
         for item in self._parcel.of_kind("module"):
-            path, taken = layout.module(item.id), self._parcel.state.taken.get(item.key)
+            check_case("arriving module", [item.id] if item.record else [], unshared)
+            path, taken = layout.module(item.id), known.get(item.key)
             ours = hash_of(path.read_bytes()) if path.is_file() else None
             self._stamps[item.key] = item.record
             if ours == item.record:

@@ -15,10 +15,10 @@ import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
-from tablevault.builders.function_types import ColumnBuilder
-from tablevault.builders.python.capture.installed import is_installed
+from tablevault.builders.python.capture.sources import is_installed
 from tablevault.builders.references.syntax import escape
 from tablevault.builders.spec import Setup
+from tablevault.builders.types import ColumnBuilder
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.dispatch import Parent
 from tablevault.engine.calls.on_record import Caller, CallRecords
@@ -41,7 +41,7 @@ from tablevault.store.ending import is_running, recover
 from tablevault.store.erase import POOLS
 from tablevault.store.instances import Instance, instance_by_id
 from tablevault.store.lookup import last_instance, previous_instance, take_snapshot
-from tablevault.store.parquet import column_objects
+from tablevault.store.parts import column_objects
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
