@@ -174,15 +174,20 @@ def test_a_comparison_shows_each_answers_source_and_promotes_with_every_verdict(
     expect(page.locator("#paired")).to_contain_text("only long is right on 0, and only short on 1")
     page.get_by_role("link", name="Apply corrections").click()
     expect(page.locator(".change .about strong")).to_have_text(["0", "2"])
+    page.get_by_role("button", name="Promote short").click()
+    expect(page.locator("#toast")).to_contain_text("is stale, so nothing was promoted")
+    tv.refresh("labels", "short")
+    page.goto(f"{site.url}tables/labels/compare?only=genre&corrections=1")
+    expect(page.locator(".change .about strong")).to_have_text(["2"])
     with served.holding():
         page.get_by_role("button", name="long is right").last.click()
         page.get_by_role("button", name="Promote short").click()
-    expect(page.locator("#old .badge")).to_have_text("current")
+    expect(page.locator("#new .badge")).to_have_text("current")
     assert [tv.explain("labels", row, "genre").state for row in (1, 2)] == ["corrected", "confirmed"]
-    assert cells(tv, "labels")["genre"] == ["fiction", "nonfiction", "fiction", "nonfiction"]
+    assert cells(tv, "labels")["genre"] == ["nonfiction", "nonfiction", "fiction", "nonfiction"]
 
     tv.refresh()
-    assert "Old: long" in site.get("tables/labels/compare").text
+    assert "New: short" in site.get("tables/labels/compare").text
     page = site.get("tables/docs/compare").text
     assert "No cell differs" not in page and "<mark>9</mark>" in page
 
