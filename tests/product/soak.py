@@ -1,5 +1,6 @@
 """In `tests/`, `python -m product.soak 0-1999` runs those seeds, and prints each history that fails."""
 
+import gc
 import logging
 import sys
 import tempfile
@@ -35,6 +36,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable()
     skip_flushes()
+    gc.set_threshold(50_000)
     seeds = [seed for each in sys.argv[1:] for seed in _span(each)]
     with model_server() as server:
         results = [passes(seed, server) for seed in seeds]
