@@ -85,13 +85,14 @@ def test_equal_cells_under_the_two_kinds_of_digest_show_no_change(tv, docs, part
     ],
 )
 def test_an_export_opens_only_the_parts_with_its_rows(tv, docs, parts, tmp_path, name, read):
-    """And first, for its provenance, the list of where the rows came from."""
+    """And first the list of where the rows came from: for its provenance, and before it replaces a file."""
     text, path = parts.of("docs", "text"), tmp_path / name
     first, *opened = parts.opened_by(lambda: tv.export("docs", path, columns="text"))
     assert opened == text and first not in {each for column in docs for each in parts.of("docs", column)}
     assert read(path).text.tolist() == docs.text.tolist()
     opened = parts.opened_by(lambda: tv.export("docs", path, columns="text", where="id in (0, 39)"))
-    assert [each for each in opened if each not in parts.of("docs", "id")] == [first, text[0], text[-1]]
+    others = [each for each in opened if each not in parts.of("docs", "id")]
+    assert others == [first, first, text[0], text[-1]]
     assert read(path).text.tolist() == [docs.text[0], docs.text[39]]
 
 

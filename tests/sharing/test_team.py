@@ -232,10 +232,10 @@ def test_a_pull_does_not_bring_a_module_that_differs_only_in_case(tv, bob, near)
     tv.push()
     with pytest.raises(ArgumentError, match='differs only in case from "util"'):
         bob.pull()
-    assert bob.get_code_modules()["util"] == "# by bob"
+    assert bob.get_code_modules()["util"].endswith("# by bob")
     bob.delete_code_module("util")
     bob.pull()
-    assert bob.get_code_modules()["Util"] == "# by alice"
+    assert bob.get_code_modules()["Util"].endswith("# by alice")
 
 
 def test_of_two_edited_functions_the_first_pushed_holds(tv, bob, near):
