@@ -434,9 +434,8 @@ class History:
             fits = [p for p in expected[row[1]] if (p.email, p.number, p.name, p.city, p.age, p.note) == row]
             assert fits, (row, expected[row[1]])
             member.people[row[1]] = fits[0]
-        assert list(tv.get_descriptions("people", tv.get_table_instances("people")[-1])["primary_key"]) == [
-            knows.setting("key", "email")
-        ]
+        described = tv.get_descriptions("people", tv.get_table_instances("people", "base")[-1])
+        assert list(described["primary_key"]) == [knows.setting("key", "email")]
         if knows.disputed():
             assert tv.status().set_index("table").conflicts["people"], "a conflict does not show"
         if self.has_visits:
