@@ -15,6 +15,11 @@ for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPI
     os.environ.pop(name, None)
 for name in ("TABLEVAULT_AUTHOR", "TABLEVAULT_PATH"):
     os.environ.pop(name, None)
+# The tests start many processes. These two make each start sooner.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), os.path.join(os.path.dirname(__file__), "startup")])
+)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
