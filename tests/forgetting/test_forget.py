@@ -165,7 +165,7 @@ def test_a_query_that_quotes_the_row_stays_only_in_its_builder(tv, tmp_path):
         database.executescript("create table p (id); insert into p values ('zelda'), ('ann'), ('bob')")
     query = "select * from p where id in ('zelda', 'ann')"
     tv.ingest("docs", f"sqlite:///{path}", query=query, primary_key="id")
-    assert "a key is written in 1 builder" in str(tv.forget("docs", ["zelda"]))
+    assert "their key or text is written in 1 builder" in str(tv.forget("docs", ["zelda"]))
     assert all(b"query: select" in each for each in traces(tv.path, "zelda").values())
     assert cells(tv, "docs") == {"id": ["ann"]} and tv.verify() == []
 
@@ -209,7 +209,7 @@ def test_a_row_with_no_key_is_known_by_its_cells(tv, calls, any_size):
     tv.build("out", rows="docs", columns={"loud": call("work.shout", text="<<docs.text[self.index]>>")})
     with pytest.raises(ArgumentError, match='its rows come from "docs"; forget them there'):
         tv.forget("out", [1])
-    tv.forget("docs", [1])
+    tv.forget("docs", where="text = 'quokka'")
     assert stale(tv) == [] and cells(tv, "out")["loud"] == ["APPLES", "CATS"]
     tv.ingest("docs", frame)
     assert cells(tv, "docs")["text"] == ["apples", "cats"]
@@ -301,7 +301,7 @@ def test_bad_input_changes_nothing_and_is_not_logged(tv, docs, arguments, error,
 def test_a_key_in_a_builder_is_reported(tv):
     write(tv, "docs", {"id": ["zelda", "ann"]}, "id")
     tv.build("out", rows="docs", where="id <> 'zelda'")
-    assert "a key is written in 1 builder or module file" in str(tv.forget("docs", ["zelda"]))
+    assert "their key or text is written in 1 builder or module file" in str(tv.forget("docs", ["zelda"]))
 
 
 def test_free_text_is_outside_the_chain_and_a_broken_chain_stays_broken(tv, docs):

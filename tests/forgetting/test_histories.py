@@ -9,7 +9,15 @@ from model_server import ModelServer
 from sharing.team import unpack
 from support import cells, note
 
-from tablevault import ArgumentError, NotFoundError, TableVault, call, llm
+from tablevault import (
+    ArgumentError,
+    NotFoundError,
+    TableReferenceError,
+    TableVault,
+    TableVaultWarning,
+    call,
+    llm,
+)
 
 ZELDA = "zelda@example.org"
 PEOPLE = pd.DataFrame(
@@ -235,7 +243,7 @@ def test_a_row_with_no_key_is_followed_through_a_colleagues_rename(tv, bob, colu
     tv.push()
     bob.pull()
     bob.ingest("log", PEOPLE[columns].rename(columns={"name": "who"}))
-    tv.forget("log", [0])
+    tv.forget("log", where="name = 'Zelda Quux'")
     tv.forget("people", [ZELDA])
     tv.push()
     bob.push()
@@ -272,3 +280,108 @@ def test_a_group_that_the_person_joined_later_keeps_its_call_after_its_source_wa
     tv.forget("people", [ZELDA])
     assert_gone(tv)
     assert cells(tv, "groups")["u"] == ["BOB BROWN", "CY CLARK"]
+
+
+def test_a_colleagues_other_person_under_the_same_key_is_not_erased(tv, bob, remote):
+    tv.ingest("tickets", [{"id": 1, "who": "Ann Ames"}], primary_key="id")
+    tv.push()
+    bob.pull()
+    tv.ingest("tickets", [{"id": 2, "who": "Zelda Quux"}], mode="append")
+    bob.ingest("tickets", [{"id": 2, "who": "Dee Dunn"}], mode="append")
+    tv.forget("tickets", where="who like 'Zelda%'")
+    tv.forget("people", [ZELDA])
+    tv.push()
+    for exchange in (bob.pull, bob.push):
+        with pytest.raises(ArgumentError, match=r"so nothing was pulled. They are at \[1\] in base_"):
+            exchange()
+    assert cells(bob, "tickets")["who"] == ["Ann Ames", "Dee Dunn"]
+    bob.ingest("tickets", [{"id": 3, "who": "Dee Dunn"}], mode="append")
+    bob.forget("tickets", [2])
+    bob.push()
+    tv.pull()
+    assert cells(tv, "tickets") == {"id": [1, 3], "who": ["Ann Ames", "Dee Dunn"]}
+    assert_gone(tv, bob)
+    assert_gone_from(remote)
+
+
+@pytest.mark.parametrize("is_before", [True, False])
+def test_a_row_with_no_key_is_followed_through_an_edit_of_other_columns(tv, bob, remote, is_before):
+    tv.ingest("log", PEOPLE)
+    tv.push()
+    bob.pull()
+    (tv if is_before else bob).ingest("log", PEOPLE.assign(city=PEOPLE.city.str.upper()))
+    tv.forget("log", where="city = 'Oslo' and age = 77")
+    tv.forget("people", [ZELDA])
+    tv.push()
+    bob.push()
+    tv.pull()
+    assert cells(tv, "log")["city"] == ["OSLO", "ROME"]
+    assert_gone(tv, bob)
+    assert_gone_from(remote)
+
+
+def test_a_column_of_row_numbers_does_not_make_two_rows_one(tv):
+    tv.ingest("daily", pd.DataFrame({"n": [1, 2], "site": "north", "who": ["Zelda Quux", "Bob Brown"]}))
+    tv.ingest("daily", pd.DataFrame({"n": [1, 2], "site": "north", "who": ["Cy Clark", "Dee Dunn"]}))
+    assert tv.forget("daily", where="who = 'Zelda Quux'").rows == 1
+    assert cells(tv, "daily")["who"] == ["Cy Clark", "Dee Dunn"]
+
+
+def test_a_position_and_a_bare_value_choose_no_rows(tv):
+    tv.ingest("log", PEOPLE)
+    with pytest.raises(ArgumentError, match="has no primary key, so choose its rows with where"):
+        tv.forget("log", [1])
+    for table, where in [("log", "age"), ("people", "77")]:
+        with pytest.raises(ArgumentError, match="where is a value, and not true or false"):
+            tv.forget(table, where=where)
+        assert len(tv.get_dataframe(table)) == 3
+
+
+def test_the_report_names_what_still_repeats_the_rows(tv):
+    tv.ingest("orders", [{"id": 1, "buyer": ZELDA, "city": "Oslo"}], primary_key="id")
+    tv.ingest("cities", [{"city": "Oslo"}], primary_key="city")
+    with ModelServer() as server:
+        examples = [{"input": "Zelda Quux", "output": "a name"}]
+        kind = llm("What is {city}?", model="openai/gpt-4o", base_url=server.url, examples=examples)
+        tv.build("kinds", rows="cities", columns={"kind": kind})
+    orders, builder = tv.forget("people", [ZELDA]).notes
+    assert orders == 'rows that stay in "orders" repeat a key or text of these (buyer); check them'
+    assert builder.startswith("their key or text is written in 1 builder") and builder.endswith("kind.yaml")
+    assert "1 key had been forgotten already" in tv.forget("people", [ZELDA]).notes
+
+
+def test_a_pull_says_which_tables_lost_verdicts_with_the_rows(tv, bob):
+    build(bob, "loud")
+    bob.correct("loud", ZELDA, "u", "Z")
+    tv.forget("people", [ZELDA])
+    tv.push()
+    summary = bob.get_process(bob.pull()).summary()
+    assert 'with the forgotten rows, "loud" lost 1 row, 1 call, 1 correction' in summary
+
+
+def test_a_correction_outlasts_a_new_key_of_its_source(tv):
+    reads = "Dear <<people.name[self.key]>>"
+    build(tv, "loud", reads=reads)
+    tv.correct("loud", ZELDA, "u", "Z")
+    tv.ingest("people", PEOPLE, primary_key="age")
+    tv.refresh()
+    assert tv.explain("loud", ZELDA, "u").state == "corrected"
+    tv.ingest("people", PEOPLE.replace("Zelda Quux", "Zelda Q"), primary_key="age")
+    tv.refresh()
+    assert cells(tv, "loud")["u"][0] == "DEAR ZELDA Q"
+    with pytest.warns(TableVaultWarning, match=r"no row has the key of 1 correction, as it was \(email\)"):
+        build(tv, "loud", reads=reads)
+
+
+@pytest.mark.parametrize("row", ["self.key", "email::<<self.email[index]>>"])
+def test_a_new_key_of_its_source_does_not_turn_a_functions_value_into_a_series(tv, calls, row):
+    build(tv, "loud", reads=f"<<people.name[{row}]>>")
+    calls.take()
+    tv.ingest("people", PEOPLE, primary_key="age")
+    with pytest.raises(TableReferenceError, match=r'the key of "people" is now \(age\)'):
+        tv.refresh()
+    assert calls.take() == []
+    tv.refresh("loud", force_execute=True)
+    assert "DTYPE" in cells(tv, "loud")["u"][0]
+    build(tv, "loud")
+    assert cells(tv, "loud")["u"] == ["ZELDA QUUX", "BOB BROWN", "CY CLARK"]

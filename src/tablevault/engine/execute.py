@@ -44,8 +44,7 @@ def execute(run: Run) -> InstanceInfo:
     _arrange(run)
     previous = run.previous.info if run.previous else None
     if not run.mode.ignores_corrections:
-        for note in report_orphans(run.corrections, previous, run.info.columns):
-            run.instance.note(note)
+        report_orphans(run.corrections, previous, run.instance)
     if previous and previous.by_hand and not run.info.by_hand:
         text = f"changes by hand belonged to {previous.id} only: {'; '.join(previous.by_hand)}"
         run.instance.note(Note(NoteKind.RUN, text))

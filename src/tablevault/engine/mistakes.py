@@ -37,6 +37,8 @@ def refuse_mistakes(run: BuilderRun) -> None:
             for reference, use in read:
                 if given is builder.when and reference is given.part:
                     _check_when(run, use)
+                elif reference is given.part and given.place[0] not in builder.spec.text_fields:
+                    _check_shape(run, reference, use)
 
 
 def _check_position(own: Source, reference: syntax.Reference, source: Source) -> None:
@@ -55,6 +57,24 @@ def _check_position(own: Source, reference: syntax.Reference, source: Source) ->
                 why = f'"{source.name}" has its rows in other positions'
                 right = f"{reference.text.rpartition('[')[0]}[self.key]>>"
                 raise TableReferenceError(f"{harm}, as {why}. For this row's cell, write {right}")
+
+
+def _check_shape(run: BuilderRun, reference: syntax.Reference, use: Use) -> None:
+    """A source's new key makes a Series of what was one value, and a function may not notice."""
+    heads = (each.column for each in reference.conditions if isinstance(each, syntax.Equal))
+    tested = {each.text for each in heads if isinstance(each, syntax.Literal)}
+    tested.update(run.info.primary_key if syntax.OwnKey() in reference.conditions else ())
+    key, is_one = use.source.primary_key, len(reference.columns or ()) == 1 and not reference.braces
+    if not (run.previous and key and is_one) or {*key} <= tested or run.job.options.force_execute:
+        return
+    for edge in run.previous.info.lineage:
+        is_same = (edge.builder, edge.reference) == (run.builder.name, reference.text)
+        if is_same and edge.primary_key and {*edge.primary_key} <= tested:
+            raise TableReferenceError(
+                f'the key of "{use.source.name}" is now ({", ".join(key)}), so {reference.text} would give a '
+                "Series, and no longer one value. Build this table again with that key, or put the earlier "
+                "key back. To take the Series, pass force_execute=True"
+            )
 
 
 def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Reference, Use]]) -> None:

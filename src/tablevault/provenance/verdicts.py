@@ -1,7 +1,7 @@
 """Decide which corrections and confirmations apply to an instance, and lay them over its cells."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, product
 from typing import Any, Self
@@ -14,7 +14,7 @@ from tablevault.builders.references.resolved import Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.errors import counted, warn
-from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
+from tablevault.provenance.keys import as_executed, key_cells, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache, InstanceSource, instance_of, source_so_far
 from tablevault.provenance.stored_builder import StoredBuilder
 from tablevault.store.building import InstanceBuilder
@@ -29,6 +29,7 @@ from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
+from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.records import Mutable
 
@@ -87,12 +88,22 @@ class VerdictSources(Mutable):
         read = [each for each in used if (found := instance_of(each)) and found.table.id == table_id]
         for source in [self.own, *read] if table_id == self.table_id else read or self.current(table_id):
             for name in self._names_today(source, column):
-                rows = rows_with_keys(source, keys)
+                rows = self.rows(source, keys)
                 if growing := source.growing.get(name):
                     rows[rows >= len(growing.cells)] = -1
                 yield from zip(keys, cell_digests(source, name, rows), strict=True)
                 table = SELF if source is self.own else source.name
                 self.looked_at[Use(f"<<{table}>>", source, (name,), False)] = None
+
+    def rows(self, source: Source, keys: Sequence[str]) -> Rows:
+        """Where a source has the rows that had these keys, even if its key is now other columns."""
+        rows, found = rows_with_keys(source, keys), instance_of(source)
+        if found and self.catalog and (rows < 0).any():
+            for names in self.catalog.primary_keys(found.table.id):
+                if names and names != found.info.primary_key and set(names) <= found.info.columns.keys():
+                    earlier = find_rows([found.stored(each) for each in names], key_cells(keys, len(names)))
+                    rows = np.where(rows < 0, earlier, rows)
+        return rows
 
     def _names_today(self, source: Source, column: str) -> list[str]:
         """The columns of a source that have, or once had, this name.
@@ -144,7 +155,7 @@ def _with_new_rows(cases: Sequence[Case], sources: VerdictSources) -> Iterator[i
         for at, (verdict, _) in enumerate(cases):
             members = set(selection.matches.rows(at).tolist())
             seen = [cell.key for cell in verdict.judged if cell.table_id in ids]
-            had = set(rows_with_keys(selection.source, seen).tolist()) if seen else set()
+            had = set(sources.rows(selection.source, seen).tolist()) if seen else set()
             # A selection that the builder has gained since is more context, like another column.
             if members - had and (len(members & had) > 1 or reference in references(verdict.instance_id)):
                 yield at
@@ -222,20 +233,26 @@ def _value(correction: Correction, dtypes: Mapping[str, str], objects: Objects) 
 
 
 def report_orphans(
-    corrections: Sequence[Correction], previous: InstanceInfo | None, columns: Container[str]
-) -> list[Note]:
-    """Warn of the corrections whose column the previous instance had, and this one lacks."""
+    corrections: Sequence[Correction], previous: InstanceInfo | None, instance: InstanceBuilder
+) -> None:
+    """Warn of the corrections whose column or primary key the previous instance had, and this one lacks."""
+    columns, key = instance.info.columns, previous.primary_key if previous else ()
     had = {each.old: each.new for each in previous.renames} if previous else {}
     had |= {name: name for name in previous.columns} if previous else {}
     counts = Counter(each.column for each in corrections if each.column in had and each.column not in columns)
-    notes = []
+    texts = []
+    if corrections and key and key != instance.info.primary_key:
+        found = placed(corrections, columns, source_so_far(instance))
+        if count := sum(each.column in columns for each in corrections) - len(found):
+            loss = f"no row has the key of {counted(count, 'correction')}, as it was ({', '.join(key)})"
+            texts.append(f"{loss}. They are kept in _corrections, and apply again if that key returns")
     for name, count in counts.items():
         which = "that name" if had[name] == name else f'its former name, "{name}",'
         loss = f'the column "{had[name]}" is gone, and with it {counted(count, "correction")}'
-        text = f"{loss}. They are kept in _corrections, and apply again if a column of {which} returns"
-        notes.append(Note(NoteKind.ORPHANED, text))
+        texts.append(f"{loss}. They are kept in _corrections, and apply again if a column of {which} returns")
+    for text in texts:
+        instance.note(Note(NoteKind.ORPHANED, text))
         warn(f"{previous and previous.table}: {text}")
-    return notes
 
 
 def judged_cells(

@@ -27,6 +27,7 @@ from tablevault.values.records import Mutable
 from tablevault.values.text import shorten
 from tablevault.writes.forget.forget import apply_tombstones, finish_forgetting
 from tablevault.writes.forget.losses import ForgetScope
+from tablevault.writes.forget.strangers import refuse_to_erase_strangers
 from tablevault.writes.protocol import Operation, operate
 
 _ALONE = Lock("vault's", "push and pull")
@@ -95,10 +96,16 @@ class Sync(Mutable):
             new.append(tombstone)
         if not new:
             return
+        states = (parcel.state, *shared.known_remotes(store.layout))
+        refuse_to_erase_strangers(store, new, {item for each in states for item in each.items})
         self.pulled.counts["forgetting"] += len(new)
         if (found := apply_tombstones(self.actor, new, ForgetScope())).rows:
             authors = listed({each.author for each in new})
             self.notes.append(f'erased {counted(found.rows, "row")} of "{found.table}", as {authors} did')
+        for name, loss in found.tables.items():
+            if loss.corrections or loss.unused_calls:
+                self.notes.append(f'with the forgotten rows, "{name}" lost {loss}')
+        self.notes += found.notes
         if parcel.state.is_uploading:  # that push may have brought the rows after the remote was cleared
             parcel.state = parcel.state.but(must_reclaim=True)
 

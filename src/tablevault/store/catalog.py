@@ -180,6 +180,12 @@ class Catalog:
         source = "instances WHERE archived = ? AND coalesce(table_id = ?, 1) ORDER BY sequence"
         return self._records(InstanceInfo, source, archived, table_id)
 
+    def primary_keys(self, table_id: str) -> list[tuple[str, ...]]:
+        """Each that a table has had."""
+        key = "json_extract(CAST(record AS TEXT), '$.primary_key')"
+        rows = self._run(f"SELECT DISTINCT {key} FROM instances WHERE table_id = ? ORDER BY 1", table_id)
+        return [tuple(msgspec.json.decode(text or "[]")) for (text,) in rows]
+
     def last_sequence(self) -> int:
         return int(self._run("SELECT coalesce(max(sequence), 0) FROM instances")[0][0])
 

@@ -13,7 +13,7 @@ import numpy as np
 from tablevault.engine.ingest.upsert import same_rows
 from tablevault.errors import ArgumentError, NotFoundError, counted
 from tablevault.formats.incoming import FILE_NAME
-from tablevault.provenance.keys import find_row, key_parts
+from tablevault.provenance.keys import key_parts
 from tablevault.reads.export.selection import RunSql, positions_query
 from tablevault.store.columns import StoredColumn
 from tablevault.store.disputes import disputes
@@ -27,7 +27,8 @@ from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
-from tablevault.writes.forget.losses import Losses, row_edges, union
+from tablevault.writes.forget.losses import Losses, digests, row_edges, union
+from tablevault.writes.forget.quotes import is_telling
 
 Key = tuple[Any, ...]
 
@@ -43,7 +44,7 @@ class ChosenRows:
         """The keys themselves, where they are known. They are never stored."""
         self.notes: list[str] = []
         self._store, self._table, self._where, self._run_sql = store, table, where, run_sql
-        self._salt = secrets.token_hex(16)
+        self._salt, self._is_condition = secrets.token_hex(16), False
         self._instances = [Instance(store.layout, table, e) for e in store.catalog.instances(table.id)][::-1]
         deleted = store.catalog.instances(table.id, archived=True)
         current = current_instance(store, table) or next(iter(self._instances), None)
@@ -51,7 +52,7 @@ class ChosenRows:
             raise NotFoundError(f'table "{table.name}" has no instance, so it has no rows to forget')
         names = current.info.primary_key if current else deleted[-1].primary_key
         if current and not names:
-            self._add_by_content(current, keys)
+            self._add_by_content(current)
         elif current and where is not None:
             self.keys = self._keys_where(current, names, self.notes)
             self._add(names, self.keys, is_key=True)
@@ -82,11 +83,15 @@ class ChosenRows:
         if unknown := [key for key in keys if not any(each.has(key) for each in earlier)]:
             if not self._may_have_had_others():
                 key = unknown[0] if len(names) > 1 else unknown[0][0]
-                raise NotFoundError(f'no instance of "{table.name}" has a row with the key {shorten(key)}')
+                advice = f"Its key is ({', '.join(names)}). If a colleague added the row, pull first"
+                fact = f'no instance of "{table.name}" has a row with the key {shorten(key)}'
+                raise NotFoundError(f"{fact}. {advice}")
             self.notes.append(
                 f'no instance of "{table.name}" has {len(unknown):,} of the keys, so check their spelling; '
                 "what deleted instances and failed runs left of them is erased"
             )
+        elif keys:
+            self.notes.append(f"{counted(len(keys), 'key')} had been forgotten already")
         return found + keys
 
     def _may_have_had_others(self) -> bool:
@@ -106,6 +111,10 @@ class ChosenRows:
             if must_run:
                 raise
             return None
+        if len(found) and not self._is_condition:  # to SQL, every number but 0 is true
+            if len(self._run_sql(positions_query(instance, f"typeof(\n{self._where}\n) <> 'BOOLEAN'")[0])):
+                raise ArgumentError('where is a value, and not true or false. Write a condition, as "id = 7"')
+            self._is_condition = True
         return np.sort(found.iloc[:, 0].to_numpy(np.int64))
 
     def _keys_where(self, current: Instance, names: tuple[str, ...], notes: list[str]) -> list[Key]:
@@ -145,17 +154,15 @@ class ChosenRows:
             if not self._key_columns(last, key) and set(names) <= current.info.columns.keys():
                 self._add(names, self._keys_where(current, names, []))
 
-    def _add_by_content(self, current: Instance, keys: Any) -> None:
+    def _add_by_content(self, current: Instance) -> None:
         """A position means nothing in another instance, so a row with no key is known by its cells."""
         name, edges = self._table.name, row_edges(current.info)
         if source := next((edge.table for edge in edges if edge.builder and edge.table_id), None):
             origin = f'its rows come from "{source}"'
             raise ArgumentError(f'"{name}" has no primary key, and {origin}; forget them there')
-        chosen: list[tuple[Instance, Rows | None]]
-        if self._where is None:
-            chosen = [(current, np.array([find_row(current, key) for key in _listed(keys)], np.int64))]
-        else:
-            chosen = [(e, self._rows_where(e, must_run=e.info == current.info)) for e in self._instances]
+        if self._where is None:  # a position is easily taken for an id, and names the next row afterwards
+            raise ArgumentError(f'"{name}" has no primary key, so choose its rows with where, by their cells')
+        chosen = [(e, self._rows_where(e, must_run=e.info == current.info)) for e in self._instances]
         for names in {each.info.given_columns for each in self._instances}:
             cells = list[Key]()
             for instance, rows in chosen:
@@ -262,6 +269,16 @@ def other_keys(losses: Losses, instances: Sequence[Instance], keys: Sequence[Has
             more.append(HashedKeys(columns=names, is_key=False, salt=losses.salt, hashes=hashes))
 
 
+def _edited(one: Instance, lost: Rows, other: Instance) -> Rows:
+    """Lost rows that are in `other` with some cells changed: a column that is the same in both tells them."""
+    found = []
+    for name in _shared_columns(one, other):
+        if digests(one, [name]) == digests(other, [name]):
+            rows = twins(one, lost, one, [name])
+            found.append(rows[[is_telling(key_part(v)) for v in one.stored(name).values(rows)]])
+    return union(found)
+
+
 def _same_rows(
     instances: Sequence[Instance], lost: dict[str, Rows]
 ) -> Iterator[tuple[Instance, tuple[str, ...], Rows]]:
@@ -274,6 +291,7 @@ def _same_rows(
             if not key:  # its rows are known by all their cells, so other columns make another key
                 if (names := other.info.given_columns) != one.info.given_columns:
                     yield other, names, twins(one, rows, other)
+                yield other, names, _edited(one, rows, other)
             elif key == one.info.primary_key:
                 if key == (FILE_NAME,) and len(rows) > len(lost[other.info.id]):
                     files = {each.name for each in one.artifact_columns}

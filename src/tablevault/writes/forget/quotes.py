@@ -17,7 +17,7 @@ from tablevault.values.dtypes import categories
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
 from tablevault.values.records import Mutable
-from tablevault.writes.forget.losses import Losses
+from tablevault.writes.forget.losses import Loss, Losses
 
 _WIDTHS = (32, 70, 400)
 """A message may quote only the start of a value. The shortest start that no kept row shares is looked for."""
@@ -56,7 +56,7 @@ class Quotes(Mutable, dict=True):
     def add_key(self, key: Sequence[Any]) -> None:
         if len(key) > 1:
             self.keys.add(repr(tuple(key))[: _WIDTHS[1]])
-        elif _is_telling(text := key_part(key[0])):
+        elif is_telling(text := key_part(key[0])):
             self.keys.update([text, text[: _WIDTHS[1]]])
         elif text:
             self.short.add(text)
@@ -66,7 +66,7 @@ class Quotes(Mutable, dict=True):
         return self.but(texts=self.texts | {e[: _WIDTHS[-1]] for e in errors if len(e) >= _WIDTHS[0]})
 
 
-def _is_telling(text: str) -> bool:
+def is_telling(text: str) -> bool:
     has_letters = any(map(str.isalpha, text))
     return len(text.strip()) >= (_SHORTEST_TEXT if has_letters else _SHORTEST_NUMBER)
 
@@ -112,11 +112,11 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
                     texts[place].update(text[: _WIDTHS[-1]] for text in _texts_in(cell))
     found = set().union(*texts.values())
     quotes.values |= found
-    starts = {text[:width] for text in found if _is_telling(text) for width in _WIDTHS}
+    starts = {text[:width] for text in found if is_telling(text) for width in _WIDTHS}
     covered = (text for place in texts if place[0] in losses.covered for text in texts[place])
     own = {text[:width] for text in covered for width in _WIDTHS}
     for place, instance in newest.items():
-        if any(map(_is_telling, texts[place])):
+        if any(map(is_telling, texts[place])):
             loss = losses.of[instance.info.id]
             # A lost cell that repeats the rows' own text does not show that it is anyone else's.
             for rows, some in ((loss.with_spared(place[1:]), own), (loss.dropped, starts - own)):
@@ -124,6 +124,13 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
     for text in found:
         quotes.texts.update([text[:width] for width in _WIDTHS if text[:width] in starts][:1])
     return quotes
+
+
+def quoting_columns(losses: Losses, quotes: Quotes, instance: Instance) -> list[str]:
+    """Its ingested columns in which a kept row has a key of the lost rows, or a text of theirs alone."""
+    dropped, texts = losses.of.get(instance.info.id, Loss()).dropped, quotes.keys | quotes.texts
+    names = instance.info.given_columns if texts and instance.info.external else ()
+    return [name for name in names if _shared(instance, name, dropped, texts)]
 
 
 def _texts_in(value: Any) -> Iterator[str]:

@@ -20,6 +20,7 @@ from tablevault.values.text import money, shorten
 from tablevault.values.wording import Branch, draw, encodable
 from tablevault.writes.forget.losses import Loss, Losses, row_edges
 from tablevault.writes.forget.plan import ForgetPlan
+from tablevault.writes.forget.quotes import quoting_columns
 
 
 @dataclass(frozen=True)
@@ -169,12 +170,16 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
         if is_declared or plan.written.get(name) is False:
             erased = "only its rows that have the keys or quote the rows are erased"
             said.add(f'"{table}" was written from outside, so {erased}; check the others')
+    for each in losses.store.catalog.tables():
+        now = current_instance(losses.store, each)
+        if now and (names := ", ".join(quoting_columns(losses, plan.quotes, now))):
+            said.add(f'rows that stay in "{each.name}" repeat a key or text of these ({names}); check them')
     yield from sorted(said)
     written = [*layout.code.glob("*.py")]
     for root in (layout.tables, layout.archive):
         written += [*root.glob("**/builders/*.y*ml"), *root.glob("**/code/*.py")]
     seen = {path.stat().st_ino or path: path for path in written}
-    quoting = sorted(p for p in seen.values() if plan.quotes.has_key(p.read_text("utf-8", "replace")))
-    if quoting:
+    texts = {path: " ".join(path.read_text("utf-8", "replace").split()) for path in seen.values()}
+    if quoting := sorted(path for path, text in texts.items() if plan.quotes.has_text(text)):
         files, example = counted(len(quoting), "builder or module file"), layout.relative(quoting[0])
-        yield f"a key is written in {files}, which forget does not edit, such as {example}"
+        yield f"their key or text is written in {files}, which forget does not edit, such as {example}"

@@ -348,8 +348,7 @@ def _attempt(
         standing = standing_corrections(store.layout, table)
         if lapsed := correct_given_cells(instance, standing, dtypes).lapsed:
             instance.note(lapse_note(table.name, lapsed))
-        for note in report_orphans(standing, previous.info if previous else None, taken.columns):
-            instance.note(note)
+        report_orphans(standing, previous.info if previous else None, instance)
         watched = previous.info.sources if previous and rows.mode != "replace" else ()
         notes = [f"refresh no longer reads {each.path}; its rows stay" for each in watched]
     instance.update(version=write.version, description=write.description)
