@@ -7,10 +7,12 @@ BIN := $(VENV)/bin
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-model test-lowest test-servers test-windows minio postgres lint bench
+.PHONY: venv demo test test-model test-lowest test-servers test-windows minio postgres lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
+
+venv: $(VENV)/installed-dev
 
 # Three workers keep two cores busy, as many tests wait for a server or a signal.
 test: $(VENV)/installed-dev

@@ -182,12 +182,12 @@ def test_a_comparison_shows_each_answers_source_and_promotes_with_every_verdict(
     with served.holding():
         page.get_by_role("button", name="long is right").last.click()
         page.get_by_role("button", name="Promote short").click()
-    expect(page.locator("#new .badge")).to_have_text("current")
+    expect(page.locator("#old .badge")).to_have_text("current")
     assert [tv.explain("labels", row, "genre").state for row in (1, 2)] == ["corrected", "confirmed"]
     assert cells(tv, "labels")["genre"] == ["nonfiction", "nonfiction", "fiction", "nonfiction"]
 
     tv.refresh()
-    assert "New: short" in site.get("tables/labels/compare").text
+    assert "Old: long" in site.get("tables/labels/compare").text
     page = site.get("tables/docs/compare").text
     assert "No cell differs" not in page and "<mark>9</mark>" in page
 
