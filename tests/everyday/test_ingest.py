@@ -87,6 +87,7 @@ def test_glob_filters_a_folder(tv, tmp_path, glob, names):
     assert cells(tv, "docs")["file_name"] == names
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot hold such names")
 def test_paths_that_look_like_references_are_only_paths(tv, tmp_path):
     tv.ingest("docs", folder(tmp_path / "<<in>> ~id~", {"it's <<a>>, ~id~.txt": "<<docs>>"}))
     assert tv.get_dataframe("docs").loc[0, ["file_name", "text"]].tolist() == [

@@ -385,3 +385,16 @@ def test_a_new_key_of_its_source_does_not_turn_a_functions_value_into_a_series(t
     assert "DTYPE" in cells(tv, "loud")["u"][0]
     build(tv, "loud")
     assert cells(tv, "loud")["u"] == ["ZELDA QUUX", "BOB BROWN", "CY CLARK"]
+
+
+def test_a_lookup_by_a_column_spares_other_rows_after_its_source_is_deleted(tv, calls):
+    owners = [ZELDA, "bob@example.org", ZELDA]
+    tv.ingest("pets", pd.DataFrame({"pet": ["cat", "dog", "eel"], "owner": owners}), primary_key="pet")
+    tv.ingest("people", PEOPLE.assign(email=[ZELDA, "bob@example.org", "dee@example.org"]))
+    reads = "<<people.name[email::<<self.owner[index]>>]>>"
+    build(tv, "loud", rows="select pet, owner from pets", reads=reads)
+    tv.ingest("people", PEOPLE.assign(name=["Zelda Quux", "Bob Brown", "Cy C"]))
+    tv.delete_instance("people", tv.get_table_instances("people")[1])
+    assert tv.forget("people", [ZELDA]).tables["loud"].calls == 2
+    assert cells(tv, "loud")["u"] == [None, "BOB BROWN", None]
+    assert traces(tv.path, "quux") == {}

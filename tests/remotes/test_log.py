@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -180,7 +181,7 @@ def test_a_commit_whose_end_is_unknown_says_so(bucket):
 @pytest.mark.parametrize("inside", [".unfinished/team", FIRST, "objects"])
 def test_a_remote_cannot_be_made_among_anothers_files(address, place, remote, start, inside):
     before = place.listing()
-    with pytest.raises(ArgumentError, match=f"among the files of the remote {address},"):
+    with pytest.raises(ArgumentError, match=re.escape(f"among the files of the remote {address},")):
         Remote(f"{address}/{inside}").start(create=True)
     assert place.listing() == before
 

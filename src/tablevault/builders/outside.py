@@ -25,7 +25,7 @@ import numpy as np
 
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.loop import carry_calls_into_threads
-from tablevault.store import disk
+from tablevault.store import disk, system
 from tablevault.store.calls import Origins, read_calls
 from tablevault.store.records import RecordedRead
 from tablevault.values import hashing
@@ -183,9 +183,10 @@ def _is_in(path: str, folder: str) -> bool:
 
 def _stamp(path: str) -> str:
     """Empty while a file is so new that an edit might leave its time as it is."""
-    found = [os.stat(each) for each in (path, f"{path}-wal") if os.path.isfile(each)]
-    is_settled = all(time.time_ns() - each.st_ctime_ns > _SETTLED for each in found)
-    return " ".join(f"{e.st_size}:{e.st_mtime_ns}:{e.st_ctime_ns}" for e in found if e.st_size and is_settled)
+    paths = filter(os.path.isfile, (path, f"{path}-wal"))
+    found = [(status := os.stat(each), system.changed_ns(each, status)) for each in paths]
+    is_settled = all(time.time_ns() - changed > _SETTLED for _, changed in found)
+    return " ".join(f"{e.st_size}:{e.st_mtime_ns}:{at}" for e, at in found if e.st_size and is_settled)
 
 
 def _file_read(path: str, arguments: str) -> RecordedRead | None:

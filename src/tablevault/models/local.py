@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tablevault.builders.context import CallError
 from tablevault.errors import warn
-from tablevault.store import disk
+from tablevault.store import disk, system
 from tablevault.values.records import Record
 
 Pooling = Literal["mean", "cls", "last"]
@@ -114,7 +114,9 @@ class ModelLocation(Record, frozen=True):
 def checksum(path: Path) -> str:
     """Weights are large, and each plan asks several times, so a file is read once for each change."""
     status = path.stat()
-    return _checksum_at(path, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+    return _checksum_at(
+        path, status.st_ino, status.st_size, system.changed_ns(path, status), status.st_mtime_ns
+    )
 
 
 @functools.cache

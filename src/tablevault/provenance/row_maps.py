@@ -79,6 +79,8 @@ class RowMap(Record, frozen=True, kw_only=True):
     """Taking a source row away changes only the rows that read it."""
     is_keyed: bool = False
     """Each row read only the source row that has its own key, which tells it even if the source is gone."""
+    key_in: str | None = None
+    """Likewise, each read only the source row whose key it has in this column."""
 
     def sources(self, at: int) -> list[SourceCells]:
         return [self.read]

@@ -24,6 +24,7 @@ from tablevault.provenance.row_maps import ReferenceMap, RowMap, SourceCells, co
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store import records
 from tablevault.store.instances import Instance
+from tablevault.store.records import Edge
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Record
 
@@ -221,6 +222,7 @@ class StoredBuilder:
                 read = whole_columns(self._cache, edge).but(columns=asked, rows=None)
                 if edge.table == records.SELF:
                     read = read.but(table=instance.table.name, instance=instance)
+                facts["key_in"] = None if self._has_changed(part) else _key_in(part, edge)
                 yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
             yield from self._inner_maps(place, part, rows)
 
@@ -245,6 +247,16 @@ class StoredBuilder:
         texts = {each.text for each in inner if isinstance(each, syntax.Reference)}
         own = (edge for edge in self._edges if edge.table == records.SELF and edge.reference in texts)
         return not all(has_cells_read(self._instance, edge) for edge in own)
+
+
+def _key_in(reference: syntax.Reference, edge: Edge) -> str | None:
+    """The column `c` of a reference such as `<<people.name[id::<<self.c[index]>>]>>`, if `id` is the key."""
+    this_row = ((syntax.OwnKey(),), (syntax.Equal(None, syntax.Position()),))
+    match reference.conditions:
+        case [syntax.Equal(syntax.Literal(key), syntax.Reference(table=None, columns=[name]) as cell)]:
+            is_key = (key,) == edge.primary_key and cell.conditions in this_row
+            return name.text if is_key and isinstance(name, syntax.Literal) else None
+    return None
 
 
 def _plain(value: Any) -> Any:

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Collection
 from contextlib import closing, suppress
 from pathlib import Path, PurePath
+from typing import Any
 from urllib.parse import quote
 
 _MANY_FILES = 64
+_GET, _SET = "GetFileInformationByHandleEx", "SetFileInformationByHandle"
 
 
 def open_for_append(path: Path) -> int:
@@ -68,20 +70,33 @@ def _delete_read_only(path: str | Path) -> bool:
 
     False where Windows or the file system is too old for it.
     """
+    delete, the_link_itself, disposition_ex = 0x10000, 0x200000, 21
+    even_if_read_only = ctypes.c_uint32(0x1 | 0x2 | 0x10)
+    return _on_handle(_SET, path, delete, the_link_itself, disposition_ex, even_if_read_only)
+
+
+def changed_ns(path: str | Path, status: os.stat_result) -> int:
+    """When a file last changed, which an edit cannot hide. On Windows, `st_ctime` is when it was made."""
+    if sys.platform != "win32":
+        return status.st_ctime_ns
+    read_attributes, basic_info, ticks_to_1970 = 0x80, 0, 116_444_736 * 10**9
+    times = (ctypes.c_int64 * 5)()  # made, read, written, changed; FAT leaves the last at 0
+    _on_handle(_GET, path, read_attributes, 0, basic_info, times)
+    return int(times[3] - ticks_to_1970) * 100 if times[3] else status.st_mtime_ns
+
+
+def _on_handle(function: str, path: str | Path, access: int, flags: int, kind: int, data: Any) -> bool:
+    """Get or set one kind of information on a file in Windows. Says whether that worked."""
     if sys.platform != "win32":
         return False
-    from ctypes import wintypes
-
-    delete, share_all, open_existing, the_link_itself = 0x10000, 0x7, 3, 0x200000
-    disposition_ex, delete_even_if_read_only = 21, wintypes.DWORD(0x1 | 0x2 | 0x10)
-    kernel = ctypes.WinDLL("kernel32")
-    kernel.CreateFileW.restype = wintypes.HANDLE
-    opened = kernel.CreateFileW(str(path), delete, share_all, None, open_existing, the_link_itself, None)
-    if opened == wintypes.HANDLE(-1).value:
+    kernel, share_all, open_existing = ctypes.WinDLL("kernel32"), 0x7, 3
+    kernel.CreateFileW.restype = ctypes.c_void_p
+    opened = kernel.CreateFileW(str(path), access, share_all, None, open_existing, flags, None)
+    if opened == ctypes.c_void_p(-1).value:
         return False
-    handle, flags = wintypes.HANDLE(opened), ctypes.byref(delete_even_if_read_only)
+    handle = ctypes.c_void_p(opened)
     try:
-        return bool(kernel.SetFileInformationByHandle(handle, disposition_ex, flags, 4))
+        return bool(getattr(kernel, function)(handle, kind, ctypes.byref(data), ctypes.sizeof(data)))
     finally:
         kernel.CloseHandle(handle)
 

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tablevault.errors import ArgumentError, FormatError
-from tablevault.store import descriptions, disk
+from tablevault.store import descriptions, disk, system
 from tablevault.store.layout import Layout, is_vault
 from tablevault.store.names import Names
 from tablevault.store.records import InstanceInfo, VaultInfo, Watched
@@ -119,8 +119,9 @@ def _stamp(files: dict[str, str]) -> tuple[str, int]:
         except OSError:
             facts.append(name)
             continue
-        facts.append(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}")
-        newest = max(newest, status.st_ctime_ns)
+        changed = system.changed_ns(path, status)
+        facts.append(f"{name}\0{status.st_size}\0{status.st_mtime_ns}\0{changed}")
+        newest = max(newest, changed)
     return hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest(), newest
 
 

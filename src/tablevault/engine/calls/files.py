@@ -56,7 +56,7 @@ class Files:
 
     def _holds_path(self, value: Any, folder: str) -> bool:
         if type(value) is str:
-            return value in self.given or bool(folder and value.startswith(folder + os.sep))
+            return value in self.given or bool(folder and value.startswith((folder + os.sep, f"{folder}/")))
         items = value.values() if type(value) is dict else value if type(value) is list else ()
         return any(self._holds_path(item, folder) for item in items)
 

@@ -99,6 +99,8 @@ def _hits(
     columns = () if gone else each.read.columns if each.role != "shared" and each.read.columns else None
     if not any(losses.is_harmed(instance.info, edge, columns) for edge in each.edges):
         return positions(0)
+    if each.key_in:
+        return losses.by_column(instance, each.edges[0], each.key_in)
     return losses.by_name(instance, each.edges[0]) if each.is_keyed else None
 
 

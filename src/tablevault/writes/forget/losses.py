@@ -232,6 +232,14 @@ class Losses:
             return None
         return union(self.matching(instance, each, each.columns) for each in known)
 
+    def by_column(self, instance: Instance, edge: Edge, name: str) -> Rows | None:
+        """The rows that have a lost source row's key in a column. None if kept source rows lost cells too."""
+        known = [each for each in self.gone(edge.table_id) if each.columns == edge.primary_key]
+        is_told = known and self.erased_columns[edge.table_id or ""].isdisjoint(edge.columns)
+        if not is_told or name not in instance.info.columns or self.source(instance.info, edge):
+            return None
+        return union(self.matching(instance, each, [name]) for each in known)
+
     def with_gone_keys(self, instance: Instance, table_id: str | None) -> Rows:
         """The rows that have the key of one that a table has lost."""
         known = (each for each in self.gone(table_id) if set(each.columns) <= instance.info.columns.keys())
