@@ -273,9 +273,9 @@ def test_the_manual_examples_and_help_name_one_current_priced_model():
 
     paths = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "src").rglob("*.py")]
     paths += [path for suffix in ("py", "yaml", "md") for path in (ROOT / "examples").rglob(f"*.{suffix}")]
-    named = {name for path in paths for name in re.findall(r"openai/gpt[\w.-]*\w", path.read_text())}
+    named = {name for path in paths for name in re.findall(r"openai/gpt[\w.-]*\w", path.read_text("utf-8"))}
     assert named == {EXAMPLE_MODEL}
     name = EXAMPLE_MODEL.removeprefix("openai/")
-    listed, _, deprecated = Path(chat_model.__file__).read_text().partition("Deprecated")
+    listed, _, deprecated = Path(chat_model.__file__).read_text("utf-8").partition("Deprecated")
     assert f'"{name}"' in listed and f'"{name}"' not in deprecated
     assert Pricing("openai", name, SERVICES["openai"].url, None).cost(Usage(1, 1)) > 0

@@ -210,9 +210,9 @@ def test_recipes_import_only_public_names_and_no_other_package_imports_them():
     }
     for path in root.rglob("*.py"):
         if path.parent.name != "recipes":
-            assert path == root / "__init__.py" or "tablevault.recipes" not in path.read_text(), path
+            assert path == root / "__init__.py" or "tablevault.recipes" not in path.read_text("utf-8"), path
             continue
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 assert not any(each.name.startswith("tablevault") for each in node.names)
             elif isinstance(node, ast.ImportFrom) and re.match(r"tablevault(?!\.recipes)", node.module):
