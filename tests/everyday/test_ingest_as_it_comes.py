@@ -217,7 +217,7 @@ def test_a_zip_of_documents_is_read_as_a_folder_is(tv):
     members = {"a.txt": "one", "sub/": "", "sub\\é.html": "<p>two", "__MACOSX/._a.txt": "x"}
     tv.ingest("t", zipped(members))
     assert (cells(tv)["file_name"], cells(tv)["text"]) == (["a.txt", "sub/é.html"], ["one", "two"])
-    assert tv.explain("t", "a.txt", "artifact_name").file.path.endswith("scans.zip/a.txt")
+    assert tv.explain("t", "a.txt", "artifact_name").file.path.endswith(f"scans.zip{os.sep}a.txt")
     assert tv.refresh() == []
     zipped(members | {"b.txt": "three"})
     (done,) = tv.refresh()
