@@ -27,6 +27,8 @@ def _can_link():
 
 
 needs_links = pytest.mark.skipif(os.name == "nt" and not _can_link(), reason="it needs symbolic links")
+KILLED = 1 if os.name == "nt" else -9
+"""The exit code after `Popen.kill`."""
 sends_ctrl_c = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
 
 

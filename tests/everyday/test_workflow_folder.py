@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 from support import cells, column, index_of
@@ -101,7 +102,11 @@ def test_run_makes_the_version_that_it_is_given(tv, flow):
         ({"answers/loud.yml": column("loud", "shout", {"text": "<<dosc.text[self.key]>>"})}, '"dosc"'),
         ({"answers/loud.yml": column("loud", "shout", retrys=2)}, 'no field "retrys"'),
         ({"bad name/index.yaml": index_of()}, "bad name"),
-        ({"Answers/index.yaml": index_of()}, "one table"),
+        pytest.param(
+            {"Answers/index.yaml": index_of()},
+            "one table",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="the two folders would be one"),
+        ),
     ],
 )
 def test_a_broken_workflow_is_refused_before_anything_is_written(tv, flow, files, message):

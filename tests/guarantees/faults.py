@@ -39,7 +39,7 @@ class Faults:
         if len(self.steps) != self.at:
             return
         if self.kind == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)  # SIGKILL; Windows ends the process with this code
         elif self.kind == "interrupt":
             signal.raise_signal(signal.SIGINT)
         else:

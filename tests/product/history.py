@@ -401,7 +401,7 @@ class History:
             self.said("killed at", at := self.dice.randrange(1, 150))
             command = [sys.executable, "-c", KILLED, str(self.folder), member.name, str(at), action]
             environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-            assert subprocess.run(command, env=environment, check=False).returncode in (0, -9)
+            assert subprocess.run(command, env=environment, check=False).returncode in (0, -9, 9)
             member.tv = TableVault(member.tv.path, member.name)
         eval(action, {"tv": member.tv})
 

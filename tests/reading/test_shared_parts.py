@@ -168,5 +168,7 @@ def test_verify_names_each_kind_of_file_with_a_table_that_uses_it(tv, parts, tmp
         harm(path)
     problems = tv.verify()
     for path in paths:
-        (named,) = (each for each in problems if each.startswith(f"{path.relative_to(tv.path)}: is "))
+        (named,) = (
+            each for each in problems if each.startswith(f"{path.relative_to(tv.path).as_posix()}: is ")
+        )
         assert named.startswith("tables/files/") or 'of "files"' in named

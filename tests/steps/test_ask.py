@@ -10,7 +10,7 @@ import time
 import pytest
 from guarantees.bytes_held import traces
 from model_server import Error, PromptCache, Reply
-from support import wait_until, write_docs
+from support import KILLED, wait_until, write_docs
 
 from tablevault import (
     ArgumentError,
@@ -70,7 +70,7 @@ def test_a_kill_in_turn_three_loses_only_that_turn(tv, run, asked, server, execu
     script += f".execute_instance('out', executor={executor!r})"
     child = subprocess.Popen([sys.executable, "-c", script])
     server.answer = lambda request: child.kill() if request.prompt == "3 echo: 2 echo: 1 b" else None
-    assert child.wait(60) == -9 and turns(asked()) == "112233"
+    assert child.wait(60) == KILLED and turns(asked()) == "112233"
     tv = TableVault(tv.path, "alice", restart=True)
     assert tv["out"].y.tolist() == ANSWERS and turns(asked()) == "1233" and tv.verify() == []
 

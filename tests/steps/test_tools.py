@@ -7,7 +7,7 @@ import sys
 import pytest
 from model_server import Error, Reply, calling
 from pydantic import BaseModel, field_validator
-from support import cells, note, write_docs
+from support import KILLED, cells, note, write_docs
 
 from tablevault import BuilderError, ExecutionError, TableVault, llm
 
@@ -256,7 +256,7 @@ def test_a_pydantic_ai_agent_runs_unchanged_and_survives_a_kill(tv, run, agent, 
     script = f"from tablevault import *; TableVault({str(tv.path)!r}, 'alice').execute_instance('out')"
     child, answer = subprocess.Popen([sys.executable, "-c", script]), server.answer
     server.answer = lambda request: child.kill() if len(request.results) == 2 else answer(request)
-    assert child.wait(120) == -9 and len(asked()) == 3
+    assert child.wait(120) == KILLED and len(asked()) == 3
     server.answer = answer
     tv = TableVault(tv.path, "alice", restart=True)
     assert tv["out"].y.tolist() == ["A0 A1", "B0 B1", "C0 C1"] and len(asked()) == 7
