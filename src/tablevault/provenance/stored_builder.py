@@ -24,7 +24,6 @@ from tablevault.provenance.row_maps import ReferenceMap, RowMap, SourceCells, co
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store import records
 from tablevault.store.instances import Instance
-from tablevault.store.records import Edge
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Record
 
@@ -249,7 +248,7 @@ class StoredBuilder:
         return not all(has_cells_read(self._instance, edge) for edge in own)
 
 
-def _key_in(reference: syntax.Reference, edge: Edge) -> str | None:
+def _key_in(reference: syntax.Reference, edge: records.Edge) -> str | None:
     """The column `c` of a reference such as `<<people.name[id::<<self.c[index]>>]>>`, if `id` is the key."""
     this_row = ((syntax.OwnKey(),), (syntax.Equal(None, syntax.Position()),))
     match reference.conditions:

@@ -81,6 +81,7 @@ class VerdictSources(Mutable):
     catalog: Catalog | None = None
     looked_at: dict[Use, None] = {}
     """The columns that were compared."""
+    _primary_keys: dict[str, list[tuple[str, ...]]] = {}
 
     def digests(self, table_id: str, column: str, keys: Sequence[str]) -> Iterator[tuple[str, str | None]]:
         """Each key, with the digest of its cell in each column that stands for this one today."""
@@ -99,7 +100,9 @@ class VerdictSources(Mutable):
         """Where a source has the rows that had these keys, even if its key is now other columns."""
         rows, found = rows_with_keys(source, keys), instance_of(source)
         if found and self.catalog and (rows < 0).any():
-            for names in self.catalog.primary_keys(found.table.id):
+            if found.table.id not in self._primary_keys:  # this is asked for each verdict on a group
+                self._primary_keys[found.table.id] = self.catalog.primary_keys(found.table.id)
+            for names in self._primary_keys[found.table.id]:
                 if names and names != found.info.primary_key and set(names) <= found.info.columns.keys():
                     earlier = find_rows([found.stored(each) for each in names], key_cells(keys, len(names)))
                     rows = np.where(rows < 0, earlier, rows)

@@ -100,7 +100,7 @@ def _hits(
     if not any(losses.is_harmed(instance.info, edge, columns) for edge in each.edges):
         return positions(0)
     if each.key_in:
-        return losses.by_column(instance, each.edges[0], each.key_in)
+        return losses.with_key_in(instance, each.edges[0], each.key_in)
     return losses.by_name(instance, each.edges[0]) if each.is_keyed else None
 
 

@@ -232,7 +232,7 @@ class Losses:
             return None
         return union(self.matching(instance, each, each.columns) for each in known)
 
-    def by_column(self, instance: Instance, edge: Edge, name: str) -> Rows | None:
+    def with_key_in(self, instance: Instance, edge: Edge, name: str) -> Rows | None:
         """The rows that have a lost source row's key in a column. None if kept source rows lost cells too."""
         known = [each for each in self.gone(edge.table_id) if each.columns == edge.primary_key]
         is_told = known and self.erased_columns[edge.table_id or ""].isdisjoint(edge.columns)
