@@ -5,6 +5,7 @@ import secrets
 import pytest
 from guarantees.faults import skip_flushes
 from hypothesis import HealthCheck, settings
+from model_server import ModelServer
 from object_store import Bucket, running_minio
 from support import Calls
 
@@ -85,6 +86,17 @@ def calls(tmp_path, monkeypatch):
     monkeypatch.setenv("TABLEVAULT_TEST_CALLS", str(tmp_path / "calls.jsonl"))
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
     return Calls(tmp_path / "calls.jsonl")
+
+
+@pytest.fixture
+def server():
+    with ModelServer() as running:
+        yield running
+
+
+@pytest.fixture
+def model(server):
+    return {"model": "openai/gpt-4o-mini", "base_url": server.url}
 
 
 @pytest.fixture(scope="session")

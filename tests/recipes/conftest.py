@@ -1,16 +1,4 @@
 import pytest
-from model_server import ModelServer
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as running:
-        yield running
-
-
-@pytest.fixture
-def model(server):
-    return {"model": "openai/gpt-4o-mini", "base_url": server.url}
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import re
 
 import pandas as pd
 import pytest
-from model_server import ModelServer, calling
+from model_server import calling
 from support import write, write_docs
 
 from tablevault import CheckError, extract, llm
@@ -18,17 +18,6 @@ def words(answer):
 
 def marks(answer):
     return [html.unescape(each) for each in re.findall("<mark>(.*?)</mark>", answer.text, re.S)]
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as running:
-        yield running
-
-
-@pytest.fixture
-def model(server):
-    return {"model": "openai/gpt-4o-mini", "base_url": server.url}
 
 
 def test_a_quote_is_highlighted_on_its_page_for_the_list_and_for_its_row(tv, site, server, model):
