@@ -1,5 +1,6 @@
 """What many tests share: counting calls, and writing small tables and builders."""
 
+import ctypes
 import json
 import os
 import tempfile
@@ -27,6 +28,7 @@ def _can_link():
 
 
 needs_links = pytest.mark.skipif(os.name == "nt" and not _can_link(), reason="it needs symbolic links")
+UNDER_WINE = os.name == "nt" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 KILLED = 1 if os.name == "nt" else -9
 """The exit code after `Popen.kill`."""
 sends_ctrl_c = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")

@@ -1,7 +1,6 @@
 """What IPython's formatter makes of each result. `test_notebook.py` has a real kernel."""
 
 import json
-import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -15,6 +14,7 @@ from ruamel.yaml import YAML
 from support import write, write_docs
 
 from tablevault import TableVault, call
+from tablevault.store import disk
 
 MARKUP = '<img src="x.png"> & $5 or $6'
 TEXT = "<<docs.text[self.key]>>"
@@ -119,7 +119,8 @@ def test_other_values_show_as_they_did(shell, html, tmp_path, capsys):
     done, frame = write_docs(tv, 1), pd.DataFrame({"change": [1]})
     assert (html("op_x"), html(Rows([done])), html(frame)) == ("OP_X", "own", frame._repr_html_())
     assert [html(each) for each in ([], [done, 1], [[done]], [np.ones(2)])] == [None] * 4
-    shutil.rmtree(tv.path)
+    tv._actor.store.catalog.close()  # Windows removes no open file
+    disk.remove(tv.path)
     assert html("op_y") == "OP_Y" and not tv.path.exists()
     assert "Error" not in "".join(capsys.readouterr())
 

@@ -1,5 +1,6 @@
 """`{name}`, a function's own parameters, and `tv[table]`."""
 
+import re
 import subprocess
 import sys
 from typing import get_type_hints
@@ -132,7 +133,7 @@ def test_mypy_sees_the_fields_in_a_users_script(tmp_path, request):
     said = subprocess.run(
         [sys.executable, "-m", "mypy", path], capture_output=True, text=True, cwd=request.config.rootpath
     ).stdout
-    assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["4", "5", "6"]
+    assert re.findall(r":(\d+): error:", said) == ["4", "5", "6"]
 
 
 @pytest.mark.parametrize("prompt", ["Topic of {text[:50]}", "Topic of {text.strip()}", "Topic of $text"])

@@ -1,5 +1,6 @@
 """A project that is copied or cloned with its vault follows its own files."""
 
+import gc
 import shutil
 import subprocess
 
@@ -32,6 +33,9 @@ def test_a_source_that_moved_with_the_vault_is_found_there(tmp_path, monkeypatch
         if "first" in how:
             patch.setattr(execution, "ways_from_vault", lambda layout, info: {})
         original = project(tmp_path / "one", kind)
+    if how == "move":
+        del original  # Windows moves no open file
+        gc.collect()
     (shutil.move if how == "move" else shutil.copytree)(tmp_path / "one", root := tmp_path / "deep" / "two")
     tv = TableVault(root / "vault", "bob")
     if how != "move":

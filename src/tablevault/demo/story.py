@@ -79,6 +79,7 @@ def _new_vault(folder: AnyPath | None, *, may_cost_money: bool) -> Iterator[Tabl
         yield tv
     except TableVaultError:
         if is_new and not may_cost_money:
+            tv._actor.store.catalog.close()  # Windows removes no open file
             disk.remove(tv.path)
         raise
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import cache, partial
 from importlib import metadata
 from numbers import Real
+from os.path import normpath
 from typing import cast
 
 import msgspec
@@ -157,13 +158,14 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
 def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[str, str]:
     """An instance's builders, with the new path of each file that has moved along with the vault."""
     for source in instance.info.sources:
-        if os.path.isabs(source.path) and (now := instance.locate(source.path)) != source.path:
+        is_outside = os.path.isabs(source.path) or source.path in (instance.info.outside or {})
+        if is_outside and (now := instance.locate(source.path)) != source.path and os.path.exists(now):
             fields = yaml_file.parse(source.builder, source.builder, builders[source.builder]).fields
             arguments = fields.get("arguments")
             if not isinstance(arguments, dict):
                 continue
             for name, value in arguments.items():
-                if isinstance(value, str) and os.path.normpath(value) == escape(source.path):
+                if isinstance(value, str) and normpath(value) == normpath(escape(source.path)):
                     moved = {**fields, "arguments": {**arguments, name: escape(now)}}
                     builders = {**builders, source.builder: yaml_file.builder_text(moved)}
     return builders
