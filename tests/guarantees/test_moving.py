@@ -36,6 +36,7 @@ def test_a_source_that_moved_with_the_vault_is_found_there(tmp_path, monkeypatch
     if how == "move":
         del original  # Windows moves no open file
         gc.collect()
+        (tmp_path / "deep").mkdir()
     (shutil.move if how == "move" else shutil.copytree)(tmp_path / "one", root := tmp_path / "deep" / "two")
     tv = TableVault(root / "vault", "bob")
     if how != "move":
