@@ -127,6 +127,14 @@ def test_what_is_refused_costs_nothing(tv, server):
     assert server.requests == []
 
 
+def test_earlier_examples_are_replaced_without_a_warning(tv, server, recwarn):
+    label(tv)
+    earlier = pd.DataFrame({"id": range(100, 120), "input": "a text", "output": "card"})
+    tv.ingest("labels_topic_improved", earlier, primary_key="id")
+    tv.improve("labels", "topic", gold="<<known.label[self.key]>>")
+    assert tv.get_dataframe("labels_topic_improved").id.max() < 45 and not recwarn.list
+
+
 def test_corrections_alone_prove_no_gain(tv, server):
     """The current version is wrong on each of them, so any change wins."""
     label(tv)

@@ -1,7 +1,7 @@
 import textwrap
 
 import pytest
-from model_server import ModelServer, calling
+from model_server import calling
 from support import module, write_docs
 
 from tablevault import call
@@ -11,17 +11,6 @@ FORMATS = {
     "responses": {"model": "openai/gpt-4o-mini", "api": "responses"},
     "anthropic": {"model": "anthropic/claude-haiku-4-5"},
 }
-
-
-@pytest.fixture
-def server():
-    with ModelServer() as running:
-        yield running
-
-
-@pytest.fixture
-def model(server):
-    return {**FORMATS["chat"], "base_url": server.url}
 
 
 @pytest.fixture(params=FORMATS)

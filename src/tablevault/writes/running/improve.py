@@ -1,6 +1,7 @@
 """`improve`: search for better examples and instructions for a model's column, and write them as a draft."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ import pandas as pd
 
 from tablevault.builders.references.syntax import escape, escape_all
 from tablevault.engine.run import Mode
-from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, ProcessError, TableVaultWarning, suggest
 from tablevault.formats import yaml_file
 from tablevault.models.answers import Example, read_examples, valid_examples
 from tablevault.models.chat import LLMBuilder
@@ -83,7 +84,8 @@ class Improving(Writes):
             frame = pd.DataFrame([each["key_cells"] | each["example"] for each in examples])
             frame.attrs["instance_ids"] = search.sources  # so that forget follows the rows here
             write = Write(frame, shots, version_meant(self._store, shots, None), about, search.key, {}, None)
-            ingest(self._actor, write, "replace", None, None, None, {})
+            with warnings.catch_warnings(action="ignore", category=TableVaultWarning):  # that most rows go
+                ingest(self._actor, write, "replace", None, None, None, {})
             fields = fields | {"examples": f"<<{shots}>>"}
         with self._operate("create_instance", None, table=table_name, description=about) as operation:
             table, builders = operation.lock_draft(table_name, version), search.job_with(fields).builders
