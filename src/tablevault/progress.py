@@ -47,11 +47,16 @@ def is_watched() -> bool:
 
 
 def announce(process: Process) -> None:
-    line = one_line(process.summary())
+    if (shown := say(one_line(process.summary()))) is not None:
+        _SUMMARIES[process.id] = shown
+
+
+def say(line: str) -> Any:
+    """Gives the display, in a notebook."""
     if _in_notebook():
-        _SUMMARIES[process.id] = _display(line)
-    else:
-        print(line, file=sys.stderr, flush=True)
+        return _display(line)
+    print(line, file=sys.stderr, flush=True)
+    return None
 
 
 def describe(title: str, tally: Tally, rate: float) -> str:

@@ -73,6 +73,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         store = open_store(path, author, names.check_text("description", description), create)
         if progress is None:
             progress = display.is_watched() and not store.catalog.operation(author)
+        if progress and create is None and not store.catalog.tables(deleted_too=True):
+            display.say(f"{store.layout.root} is a new vault")  # from the wrong folder, all is paid again
         actor = Actor(store, author, display.showing, self._announce) if progress else Actor(store, author)
         super().__init__(actor)
         display.show_results_of(self)

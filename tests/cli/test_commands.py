@@ -407,6 +407,14 @@ def test_a_lock_names_the_commands_that_release_it(cli, tv, docs, calls):
     assert message.endswith("\nOn the command line: tablevault resume mine, tablevault stop mine\n")
 
 
+def test_a_missing_draft_names_the_whole_command_that_opens_it(cli, tv, docs, tmp_path):
+    (tmp_path / "new.csv").write_text("id,text\n1,a\n")
+    message = cli.error("write-instance", "docs", "new.csv", "--version", "two")
+    assert message.endswith(
+        "\nOn the command line: tablevault create-instance docs --version two --external\n"
+    )
+
+
 def test_words_in_a_users_own_error_give_no_hint(cli, tv, docs):
     module(tv, "def fail(text):\n    raise ValueError('see create_table and max_cost=1')\n")
     draft(tv, "out", n=column("n", "fail"))

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from support import cells, column, execute, module, write, write_docs
 
-from tablevault import ArgumentError, TableVault
+from tablevault import ArgumentError, TableVault, TableVaultWarning, llm
 
 
 def latest(tv, table="labels"):
@@ -189,3 +189,16 @@ def test_explain_finds_each_correction_without_the_whole_history(tv, labels, mon
     monkeypatch.delattr("tablevault.store.corrections.read_corrections")
     assert [tv.explain("labels", key, "size").correction.value for key in (2, 3)] == [8, 9]
     assert tv.explain("labels", 1, "label").correction.value == "fixed"
+
+
+def test_changed_cells_are_held_to_the_choices(tv, server, model):
+    server.answer = lambda request: {"answer": "card"}
+    write_docs(tv, 3)
+    tv.build("topics", rows="docs", columns={"topic": llm("{text}", choices=["card", "transfer"], **model)})
+    df = tv.get_dataframe("topics")
+    with pytest.raises(ArgumentError, match=r'row .*Did you mean "transfer".*Nothing was written'):
+        write(tv, "topics", df.assign(topic=["zzz", "trasnfer", "card"]))
+    assert cells(tv, "topics")["topic"] == ["card"] * 3
+    with pytest.warns(TableVaultWarning, match=r"not among the choices.* 1 such cell set"):
+        write(tv, "topics", df.assign(topic=["zzz", "transfer", None]))
+    assert cells(tv, "topics")["topic"] == ["zzz", "transfer", None]

@@ -119,7 +119,8 @@ def test_changed_files_are_stale_and_missing_ones_are_only_noted(tv, tmp_path):
     tv.refresh()
     shutil.rmtree(source)
     assert tv.status()["reason"].tolist() == [f"its source {source} is gone"]
-    assert (tv.refresh(), cells(tv, "files")["text"]) == ([], ["a", "b"])
+    with pytest.warns(TableVaultWarning, match=r'"files" is left as it is, .* its source .* is gone'):
+        assert (tv.refresh(), cells(tv, "files")["text"]) == ([], ["a", "b"])
 
 
 @pytest.fixture

@@ -37,6 +37,13 @@ def test_the_library_is_silent_when_piped(tv, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_new_vault_is_announced_to_someone_who_watches(tmp_path, capfd):
+    write_docs(TableVault(tmp_path / "new", progress=True), 1)
+    assert capfd.readouterr().err.startswith(f"{tmp_path / 'new'} is a new vault\n")
+    TableVault(tmp_path / "new", progress=True)
+    assert capfd.readouterr() == ("", "")
+
+
 def test_asked_for_in_a_pipe_it_gives_one_summary_line_on_stderr(tv, capfd):
     write_docs(tv, 3)
     slow = call(lambda text: time.sleep(0.15), text="<<docs.text[self.key]>>")

@@ -101,6 +101,11 @@ def test_run_makes_the_version_that_it_is_given(tv, flow):
         ),
         ({"answers/loud.yml": column("loud", "shout", {"text": "<<dosc.text[self.key]>>"})}, '"dosc"'),
         ({"answers/loud.yml": column("loud", "shout", retrys=2)}, 'no field "retrys"'),
+        (
+            {"short.yaml": "rows: docs\nx: {python_function: shuot, code_module: work}"},
+            r"^short\.yaml: .*shuot",
+        ),
+        ({"short.yaml": "rows: docs\ncheck: [id > 0]\nx: '{text}'"}, 'Did you mean "checks"'),
         ({"bad name/index.yaml": index_of()}, "bad name"),
         pytest.param(
             {"Answers/index.yaml": index_of()},

@@ -398,3 +398,41 @@ def test_a_lookup_by_a_column_spares_other_rows_after_its_source_is_deleted(tv, 
     assert tv.forget("people", [ZELDA]).tables["loud"].calls == 2
     assert cells(tv, "loud")["u"] == [None, "BOB BROWN", None]
     assert traces(tv.path, "quux") == {}
+
+
+@pytest.mark.parametrize(("before", "after"), [("00", ""), ("", "00"), ("00", "0")])
+def test_a_person_stays_out_when_the_keys_lose_or_gain_zeros(tv, tmp_path, before, after):
+    def save(zeros):
+        (tmp_path / "t.csv").write_text(
+            f"id,who\n{zeros}1,Ann Ames\n{zeros}2,Yann Ypres\n{zeros}20,Dee Dunn\n"
+        )
+
+    save(before)
+    tv.ingest("tickets", tmp_path / "t.csv", primary_key="id")
+    tv.forget("tickets", where="who like 'Yann%'")
+    save(after)
+    for _ in range(2):
+        tv.refresh("tickets", force_execute=True)
+        assert cells(tv, "tickets")["who"] == ["Ann Ames", "Dee Dunn"]
+    assert not traces(tv.path, "Yann Ypres")
+
+
+@pytest.mark.parametrize("gone", ["2", "002"])
+def test_keys_that_differ_only_in_zeros_are_two_people(tv, gone):
+    rows = [{"id": "2"}, {"id": "002"}]
+    tv.ingest("tickets", rows, primary_key="id")
+    tv.forget("tickets", [gone])
+    tv.ingest("tickets", [*rows, {"id": "3"}])
+    assert cells(tv, "tickets")["id"] == [each for each in ("2", "002", "3") if each != gone]
+
+
+def test_a_colleagues_copy_without_the_zeros_is_erased_too(tv, bob, remote):
+    names = ["Ann Ames", "Yann Ypres"]
+    tv.ingest("tickets", pd.DataFrame({"id": ["001", "002"], "who": names}), primary_key="id")
+    tv.push()
+    bob.pull()
+    bob.ingest("tickets", pd.DataFrame({"id": [1, 2], "who": names}))
+    tv.forget("tickets", ["002"])
+    for exchange in (tv.push, bob.pull, bob.push, tv.pull):
+        exchange()
+    assert not any(traces(each, "Yann Ypres") for each in (tv.path, bob.path, remote))

@@ -146,7 +146,9 @@ def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundEr
         if each.table_id == table.id and each.status == "paused" and version in (None, each.version):
             message = f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
             return NotFoundError(message).advising(resume_process=each.id)
-    way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
+    way_out = (
+        "execute or write its draft" if tables.draft_versions(store.layout, table) else "make or pull one"
+    )
     return NotFoundError(f"{has_none} yet; {way_out} first")
 
 

@@ -1,6 +1,7 @@
 """What is kept of forgotten rows: salted hashes of their keys, which keep them out of later writes."""
 
 import hashlib
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from tablevault.values.slices import Unread
 from tablevault.values.text import as_text
 
 ERASED = "[erased by forget]"
+_PADDING = re.compile(r"^0+(?=\d+$)")
 encode = partial(msgspec.json.encode, order="deterministic")
 
 
@@ -34,6 +36,8 @@ class HashedKeys(Record, frozen=True, kw_only=True):
     is_key: bool = True
     salt: str
     hashes: frozenset[str]
+    unpadded: frozenset[str] = frozenset()
+    """Of the keys without leading zeros, which a spreadsheet drops. They keep rows out, and erase none."""
 
     def columns_in(self, present: Collection[str], primary_key: Sequence[str]) -> Sequence[str] | None:
         """Where a table has these values. If the columns are gone, a key of their number was renamed."""
@@ -43,6 +47,12 @@ class HashedKeys(Record, frozen=True, kw_only=True):
 
     def has(self, parts: Sequence[Any]) -> bool:
         return key_hash(self.salt, parts) in self.hashes
+
+    def keeps_out(self, parts: Sequence[Any]) -> bool:
+        if (hashed := key_hash(self.salt, parts)) in self.hashes or hashed in self.unpadded:
+            return True
+        is_padded = self.unpadded and any(type(part) is str and part.startswith("0") for part in parts)
+        return bool(is_padded) and key_hash(self.salt, without_zeros(parts)) in self.unpadded
 
     def among(self, columns: Sequence[AnyColumn], rows: Rows) -> NDArray[np.bool_]:
         return np.fromiter(map(self.has, keys_at(columns, rows)), bool, len(rows))
@@ -62,6 +72,10 @@ def key_part(value: Any) -> str:
     if type(value) is str:
         return value
     return as_text(int(value) if type(value) is float and value.is_integer() else named(value))
+
+
+def without_zeros(parts: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(_PADDING.sub("", key_part(part)) for part in parts)
 
 
 def key_hash(salt: str, parts: Sequence[Any]) -> str:
@@ -121,7 +135,8 @@ def forgotten_rows(
     for keys in forgotten:
         if held := [columns[name] for name in keys.columns_in(columns, primary_key) or ()]:
             cells = [each.whole() if isinstance(each, Unread) else each for each in held]
-            found = np.union1d(found, np.flatnonzero(keys.among(cells, positions(len(cells[0])))))
+            is_out = map(keys.keeps_out, keys_at(cells, positions(len(cells[0]))))
+            found = np.union1d(found, np.flatnonzero(np.fromiter(is_out, bool)))
     return found
 
 

@@ -133,16 +133,17 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
     is_default = version == version_meant(store, table.name, None)
     named = f'"{table.name}"' if is_default else f'"{table.name}", "{version}"'
     arguments = f"{named}, external=True" if external else named
+    typed = f"{table.name}{'' if is_default else f' --version {version}'}{' --external' * external}"
     if draft is None:
         others = tables.draft_versions(store.layout, table)
         also = f" It has drafts of: {', '.join(others)}." if others else ""
         way_out = f"open one with create_instance({arguments}).{also}"
         message = f'table "{table.name}" has no draft of version "{version}"; {way_out}'
-        raise NotFoundError(message).advising(create_instance=table.name)
+        raise NotFoundError(message).advising(create_instance=typed)
     if draft.external != external:
         takes = "builders, and not write_instance" if external else "write_instance, and has no builders"
         message = f'the draft of "{table.name}" takes {takes}; replace it with create_instance({arguments})'
-        raise ArgumentError(message).advising(create_instance=table.name)
+        raise ArgumentError(message).advising(create_instance=typed)
     return draft
 
 

@@ -11,7 +11,7 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.ingest.batches import admit
 from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.errors import ArgumentError, ArtifactError, counted, suggest
+from tablevault.errors import ArgumentError, ArtifactError, DoubtfulValueError, counted, suggest, warn
 from tablevault.formats.incoming import Batch
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import Inputs, edge_of
@@ -35,7 +35,7 @@ from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.records import Record
 from tablevault.values.text import shorten
 from tablevault.writes.committing import committing
-from tablevault.writes.corrections.cell_values import fit_cell, take_file
+from tablevault.writes.corrections.cell_values import fit_cell, is_misspelt_choice, objection, take_file
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, corrections_lock, operate
@@ -256,10 +256,23 @@ def _compared(operation: Operation, base: Instance, frame: Frame, reason: str) -
                 elif not _is_same(before, value):
                     changed.setdefault(name, {})[row] = value
             edit.set_cells(name, added, dict.fromkeys(added, Mark("written", operation.id)))
+    for name, cells in changed.items():
+        _check_choices(base, name, key, cells)
     _write_columns(edit, {name: cells for name, cells in frame.columns.items() if name not in computed}, key)
     edit.keep_columns(list(frame.columns))
     edit.correct(changed, reason, places=rows)
     return edit
+
+
+def _check_choices(base: Instance, name: str, key: Sequence[Column], cells: Mapping[int, Any]) -> None:
+    """The rule of `correct`, for a column's changed cells."""
+    maker = base.info.maker(name)
+    doubts = {row: doubt for row, value in cells.items() if (doubt := objection(maker, name, value))}
+    for row in (row for row in doubts if is_misspelt_choice(maker, cells[row])):
+        way_out = "Nothing was written. If the value is meant, set it with correct(strict=False)."
+        raise DoubtfulValueError(f"row {shorten(key_at(key, row))}: {doubts[row]} {way_out}")
+    if doubts:
+        warn(f"{next(iter(doubts.values()))} {counted(len(doubts), 'such cell')} set all the same.")
 
 
 def _write_columns(instance: InstanceBuilder, columns: Mapping[str, Column], key: Sequence[Column]) -> None:

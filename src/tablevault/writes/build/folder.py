@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -13,7 +14,7 @@ from tablevault.builders.python.statements import uses_name
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import load_steps
-from tablevault.errors import ArgumentError, BuilderError, suggest, warn
+from tablevault.errors import ArgumentError, BuilderError, TableVaultError, suggest, warn
 from tablevault.formats import yaml_file
 from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.provenance.sources import NotKnownYet, finder
@@ -81,7 +82,7 @@ def read_short_file(file: yaml_file.BuilderFile) -> ShortFile:
             value = f"{{{next(iter(value))}}}"
         if not isinstance(value, dict) and not (isinstance(value, str) and names_a_cell(value)):
             wanted = "a column, with the fields of its builder below it or a reference to copy"
-            raise file.error(f'"{name}" must be {wanted}.{suggest(name, OPTIONS)}', *place)
+            raise file.error(f'"{name}" must be {wanted}.{suggest(name, (*OPTIONS, "checks"))}', *place)
         made = value.get("changed_columns", name) if isinstance(value, dict) else name
         columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = value
     return ShortFile(file, options, columns if given or "columns" in file.fields else None, checks)
@@ -111,6 +112,16 @@ class TableFiles(Mutable):
             except ArgumentError as error:
                 raise each.file.error(str(error), "rows", kind=ArgumentError) from None
         return written.builders
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Name the short file, and not a place in the builders that were written from it."""
+        try:
+            yield
+        except TableVaultError as error:
+            if error.without_place and len(self.short) == 1 and not self.texts:
+                error.args = (f"{self.short[0].file.label}: {error.without_place}",)
+            raise
 
     def tables_read(self) -> Iterator[tuple[str, str | None]]:
         yield from index_builder.tables_read(self.name, self.texts)
@@ -277,7 +288,8 @@ def _check(actor: Actor, workflow: Workflow, version: str | None) -> None:
     for name, files in workflow.tables.items():
         try:
             texts = files.builders(store, lookup.version_meant(store, name, version), find)
-            steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})
+            with files.naming_errors():
+                steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})
         except NotKnownYet:
             coming[names.normal(name)] = None
             continue

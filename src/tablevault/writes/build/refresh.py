@@ -13,6 +13,7 @@ from tablevault.errors import (
     NotFoundError,
     TableReferenceError,
     TableVaultError,
+    warn,
 )
 from tablevault.provenance.actor import Actor
 from tablevault.reads.staleness import Inspector
@@ -149,10 +150,15 @@ def is_current(inspector: Inspector, instance: Instance, builders: Mapping[str, 
 
 
 def _is_stale(inspector: Inspector, instance: Instance) -> bool:
-    """A damaged instance counts too, since executing it again mends it."""
+    """A damaged instance counts too, since executing it again mends it. Warns where it cannot be told."""
     if instance.info.reads_database:  # only running the query tells
         return True
-    return bool(inspector.inspect(instance).reasons or instance.damaged_files())
+    found = inspector.inspect(instance)
+    if found.reasons or instance.damaged_files():
+        return True
+    if found.doubts:
+        warn(f'"{instance.table.name}" is left as it is, and may be out of date: {"; ".join(found.doubts)}.')
+    return False
 
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> list[str]:

@@ -22,7 +22,15 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
-from tablevault.store.tombstones import HashedKeys, forgotten_keys, key_hash, key_part, keys_at, namesakes
+from tablevault.store.tombstones import (
+    HashedKeys,
+    forgotten_keys,
+    key_hash,
+    key_part,
+    keys_at,
+    namesakes,
+    without_zeros,
+)
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact
@@ -62,8 +70,22 @@ class ChosenRows:
             self._add(names, self.keys, is_key=True)
 
     def _add(self, names: tuple[str, ...], keys: Iterable[Key], *, is_key: bool = False) -> None:
+        keys = list(keys)
         if hashes := frozenset(key_hash(self._salt, key) for key in keys):
-            self.hashed.append(HashedKeys(columns=names, is_key=is_key, salt=self._salt, hashes=hashes))
+            hashed = HashedKeys(columns=names, is_key=is_key, salt=self._salt, hashes=hashes)
+            self.hashed.append(hashed.but(unpadded=self._unpadded(hashed, keys)))
+
+    def _unpadded(self, hashed: HashedKeys, keys: Sequence[Key]) -> frozenset[str]:
+        """Not of a key that differs from another row's only in its zeros."""
+        wanted = {each for each in map(without_zeros, keys) if any(map(str.isdigit, each))}
+        for instance in self._instances[:1] if wanted else ():
+            columns = self._key_columns(instance, hashed.columns)
+            if any(each.info.type != "int64" for each in columns):
+                rows = keys_at(columns, positions(instance.info.rows))
+                wanted -= {
+                    own for key in rows if (own := without_zeros(key)) in wanted and not hashed.has(key)
+                }
+        return frozenset(key_hash(self._salt, each) for each in wanted)
 
     def _key_columns(self, instance: Instance, names: tuple[str, ...]) -> list[StoredColumn]:
         probe = HashedKeys(columns=names, salt="", hashes=frozenset())
@@ -299,6 +321,12 @@ def _same_rows(
                     # A file that `one` has under the same name is another one, whatever it once held.
                     places = find_rows(one.stored_key(), [each.take(found) for each in other.stored_key()])
                     yield other, key, found[places < 0]
+                elif any(one.column_info(name).type != other.column_info(name).type for name in key):
+                    # Codes that became numbers have lost their leading zeros.
+                    found = twins(one, rows, other, set(_shared_columns(one, other)) - set(key))
+                    own = set(map(without_zeros, keys_at(one.stored_key(), rows)))
+                    theirs = map(without_zeros, keys_at(other.stored_key(), found))
+                    yield other, key, found[[each in own for each in theirs]]
             elif set(key) <= one.info.columns.keys():
                 yield one, key, twins(one, rows, one, key)
                 yield other, key, lost[other.info.id]
