@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.13"]
+        python: ["3.11", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -44,5 +44,5 @@ jobs:
           python-version: "3.12"
       - run: python -m pip install uv
       # A virtual environment, since on Windows its Python starts other processes differently.
-      - run: uv venv && uv pip install -e ".[mcp,ui,remote,ocr,cascade,db]" --group dev
+      - run: uv venv && uv pip install -e ".[mcp,ui,remote,ocr,cascade,db,improve]" --group dev
       - run: uv run --no-sync pytest -n 3 --dist loadfile --no-loadscope-reorder
