@@ -16,7 +16,7 @@ from tablevault.formats import yaml_file
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/README.md"]
-RELEASED = ROOT / "tests/frozen/0.2.0"
+RELEASED = ROOT / "tests/frozen/0.3.0"
 
 
 def blocks(page, language):

@@ -12,7 +12,7 @@ from model_server import Reply, calling
 from tablevault import TableVault
 
 ROOT = Path(__file__).resolve().parents[2]
-TODAY, RELEASED = ROOT / "examples", ROOT / "tests/frozen/0.2.0/examples"
+TODAY, RELEASED = ROOT / "examples", ROOT / "tests/frozen/0.3.0/examples"
 TESTED = set()
 
 

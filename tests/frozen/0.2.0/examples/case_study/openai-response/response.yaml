@@ -1,6 +1,0 @@
-builder_type: LLMBuilder
-changed_columns: [model_response]
-model: openai/gpt-6-luna
-prompt: Is the story fiction or non-fiction?
-files: <<document-store.artifact_name[self.key]>>
-choices: [fiction, nonfiction]
