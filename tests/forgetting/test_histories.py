@@ -436,3 +436,25 @@ def test_a_colleagues_copy_without_the_zeros_is_erased_too(tv, bob, remote):
     for exchange in (tv.push, bob.pull, bob.push, tv.pull):
         exchange()
     assert not any(traces(each, "Yann Ypres") for each in (tv.path, bob.path, remote))
+
+
+@pytest.mark.parametrize("is_tidied", [False, True])
+def test_a_colleagues_verdict_on_a_cell_that_was_erased_meanwhile(tv, bob, remote, is_tidied):
+    rows = [{"id": 1, "who": "Ann Ames", "town": "Ely"}, {"id": 2, "who": "Yann Ypres", "town": "Ely"}]
+    tv.ingest("tickets", rows, primary_key="id")
+    query = "select town, string_agg(who, ' ' order by id) as names from tickets group by town"
+    tv.build("towns", rows=query, columns={"loud": call(lambda names: names.upper())})
+    tv.push()
+    bob.pull()
+    tv.forget("tickets", [2])
+    tv.refresh("towns")
+    bob.correct("towns", "Ely", "loud", "two neighbours")
+    if is_tidied:
+        bob.ingest("tickets", rows[:1])
+        bob.refresh("towns")
+    for each in bob.get_table_instances("towns")[:-1]:
+        bob.delete_instance("towns", each)
+    for exchange in (bob.push, tv.push, bob.pull):
+        exchange()
+    gone = ["Yann Ypres"] if is_tidied else ["Yann Ypres", "two neighbours"]
+    assert not any(traces(each.path, *gone) for each in (tv, bob))

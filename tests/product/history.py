@@ -107,6 +107,7 @@ class History:
         self.team = [Member(self.folder, name) for name in "abc"[: self.dice.choice([2, 2, 3])]]
         self.remote, self.next_person = Knowledge(), itertools.count()
         self.tables = tables or self.dice.sample(list(TABLES), 2)
+        self.has_deleted_people, self.unsure = False, set()
         self.has_visits = seed % 3 == 0
         self.style = self.folder / "style.txt"
         self.style.write_text("first")
@@ -267,6 +268,7 @@ class History:
         if BY_EMAIL.isdisjoint(self.tables):
             self.meet()
             member.tv.delete_table("people")
+            self.has_deleted_people = True
             key = member.knows.setting("key", "email")
             self.write(member, list(member.people.values()), "replace", primary_key=key, checks=["age < 200"])
             self.meet()
@@ -314,7 +316,9 @@ class History:
                 self.build(member.tv, name)
         member.tv.refresh()
         made = {tuple(each) for each in self.calls.take()}
-        assert not (again := made & member.knows.calls), f"calls on record were made again: {again}"
+        assert not (again := made & member.knows.calls - self.unsure), (
+            f"calls on record were made again: {again}"
+        )
         member.knows.calls |= made
         self.check_tables(member)
 
@@ -368,7 +372,16 @@ class History:
             self.learn(member)
         self.record(member, "forget", person.number)
         member.knows.drop_forgotten_calls()
+        self.spare_only_what_can_be_shown(member)
         self.check_erased(member.tv.path, member.knows)
+
+    def spare_only_what_can_be_shown(self, member):
+        """An untraced query whose source is deleted runs on today's rows. Any other row may be theirs."""
+        if self.has_deleted_people:
+            people = [each for each in member.people.values() if each.number not in member.knows.forgotten]
+            for name in (name for name in self.tables if not TABLES[name].is_traced):
+                stay = TABLES[name].inputs(people)
+                self.unsure |= {c for c in member.knows.calls if c[0] == name and c[1] not in stay}
 
     def pull(self, member):
         self.do(member, "tv.pull()")

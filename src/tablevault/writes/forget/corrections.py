@@ -8,6 +8,7 @@ from tablevault.provenance.keys import rows_with_keys
 from tablevault.provenance.sources import InstanceSource
 from tablevault.store.instances import Instance
 from tablevault.store.records import Correction, Judged
+from tablevault.values.plain import FailureKind
 from tablevault.writes.forget.losses import Losses, digests
 from tablevault.writes.forget.quotes import Quotes
 
@@ -39,9 +40,16 @@ class _TableVerdicts:
         loss = self._losses.of.get(instance.info.id)
         return loss is not None and self._row(instance, each) in loss.with_spared([each.column])
 
+    def _was_erased(self, base: Instance, each: Correction) -> bool:
+        """By an earlier `forget`, so that the instance no longer shows what the cell held."""
+        has_column = base.info.revision and each.column in base.info.columns
+        why = base.stored(each.column).failed.get(self._row(base, each)) if has_column else None
+        return why is not None and why.kind is FailureKind.NOT_MADE
+
     def _stands_in(self, each: Correction) -> Iterator[Instance]:
         """The instances that have the very cells which it was based on."""
-        if (base := self._losses.live.get(each.instance_id)) and self._row(base, each) >= 0:
+        base = self._losses.live.get(each.instance_id)
+        if base and self._row(base, each) >= 0 and not self._was_erased(base, each):
             yield base
         for instance in reversed(self._instances):
             if each.column in instance.info.columns and (row := self._row(instance, each)) >= 0:
@@ -88,7 +96,9 @@ class _TableVerdicts:
     def is_over_lost_answer(self, each: Correction) -> bool:
         """Whether the answer that it replaced may hold the rows. A kept instance can show that it did not."""
         if base := self._losses.live.get(each.instance_id):
-            return each.id in self.on_lost_cells and self._is_lost_in(base, each)
+            is_new = self._losses.scope.has(each.operation) and not self._losses.scope.is_check
+            is_lost = each.id in self.on_lost_cells and self._is_lost_in(base, each)
+            return is_lost or (is_new and self._was_erased(base, each))
         return self._is_in_doubt(each) and (each.id in self.on_lost_cells or not any(self._stands_in(each)))
 
 
